@@ -1,0 +1,1 @@
+"""Causal representation learning from recorded trajectories."""
