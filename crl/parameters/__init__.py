@@ -1,0 +1,1 @@
+"""Find the hidden constants that differ between trajectories."""
