@@ -1,0 +1,72 @@
+// What one call of the operator reads and writes. docs/operator.md defines the mathematics.
+#pragma once
+
+#include <cstdint>
+
+namespace sparse_attn {
+
+using Index = std::int64_t;
+
+// A tensor seen as [batch, head, token, column]. An axis that it lacks has stride 0.
+template <class T>
+struct View {
+  T* data = nullptr;
+  Index stride[4] = {};
+
+  T* row(Index batch, Index head, Index token) const {
+    return data + batch * stride[0] + head * stride[1] + token * stride[2];
+  }
+  explicit operator bool() const { return data != nullptr; }
+};
+
+enum class Gates { kSample, kThreshold, kOpen };
+
+// Edges are packed along the keys: key j is bit j % 32 of word j / 32.
+constexpr int kKeysPerWord = 32;
+// An additive mask value at or below this forbids its pair. It is -1e4 rounded to bfloat16.
+constexpr double kForbiddingMask = -9984.0;
+// Past this |logit| the penalty continues along its tangent.
+constexpr double kPenaltyKnee = 20.0;
+
+struct Shape {
+  Index batch, heads, queries, keys;
+  Index depth, value_depth, path_columns;
+
+  Index problems() const { return batch * heads; }
+};
+
+struct Options {
+  bool is_causal;
+  Index query_offset;
+  double dropout_p, scale, gate_scale;
+  Gates gates;
+  bool straight_through, normalize_kept, add_zero_attn;
+  std::uint64_t seed;
+};
+
+template <class Real>
+struct Inputs {
+  Shape shape;
+  Options options;
+  View<const Real> q, k, v, paths, gate_bias, additive_mask;
+  View<const std::uint8_t> bool_mask, query_mask;
+  View<const std::uint32_t> given_edges;  // If present, used in place of the gates' own decisions.
+};
+
+template <class Real>
+struct Forward : Inputs<Real> {
+  View<Real> out, paths_out;
+  View<Real> softmax;              // Two columns a row: the score's shift, and 1 / denominator.
+  View<Real> penalty, pair_count;  // One value a batch entry. Optional, together.
+  View<std::uint32_t> edges;       // Optional. Zeroed by the caller, since forbidden tiles are skipped.
+};
+
+template <class Real>
+struct Backward : Inputs<Real> {
+  View<const Real> out, softmax, pair_count;
+  View<const Real> out_grad, paths_out_grad, penalty_grad;  // The last two are optional.
+  View<Real> q_grad, k_grad, v_grad, gate_bias_grad;
+  View<Real> paths_grad;  // Present when paths_out_grad is.
+};
+
+}  // namespace sparse_attn

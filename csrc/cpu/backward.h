@@ -1,0 +1,197 @@
+// The backward pass: the gradients of output, path product and logit penalty from one sweep.
+#pragma once
+
+#include "gate.h"
+#include "heads.h"
+#include "mask.h"
+#include "softmax.h"
+
+namespace sparse_attn::TARGET {
+
+// With few problems, each one's query tiles and key words are dealt into `splits` interleaved sets.
+// In round r, query set s meets key set (s + r) % splits, so no two threads write the same gradient.
+// The number depends on the shape alone, which keeps the order of every sum the same on any machine.
+template <class Block>
+Index count_splits(const Shape& shape) {
+  constexpr Index kItemsWanted = 64, kWordsPerItem = 4;
+  const Index affordable = std::min(Block::tiles(shape), shape.keys / (kKeysPerWord * kWordsPerItem));
+  return std::max<Index>(1, std::min(affordable, ceil_div(kItemsWanted, Block::groups(shape))));
+}
+
+struct BackwardTotals {
+  HeadShares paths_grad;
+  PartialSums bias_grad;
+};
+
+template <class Block>
+class alignas(64) BackwardWorker {
+ public:
+  BackwardWorker(const Backward<Real>& call, BackwardTotals& totals)
+      : call_(call), shape_(call.shape), totals_(totals), block_(call), mask_(call, block_), dropout_(call.options) {}
+
+  bool finite() const { return finite_.passed(); }
+
+  void run(Index round, Index item) {
+    const Index group = item / splits_, query_set = item % splits_, key_set = (query_set + round) % splits_;
+    for (Index tile = query_set; tile < Block::tiles(shape_); tile += splits_) {
+      block_.select(group, tile);
+      first_visit_ = round == 0 && tile == query_set;
+      start_rows(round > 0);
+      const Index limit = first_visit_ ? shape_.keys : block_.key_limit();
+      for (Index word = key_set; word * kKeysPerWord < limit; word += splits_) visit(KeyRange(word, shape_.keys));
+      finish_rows();
+    }
+  }
+
+ private:
+  void start_rows(bool resume) {
+    load_rows(block_, call_.q, shape_.depth, q_);
+    load_rows(block_, call_.out_grad, shape_.value_depth, out_grad_);
+    q_by_row_ = block_.by_row(call_.q, shape_.depth, q_, q_copy_);
+    out_grad_by_row_ = block_.by_row(call_.out_grad, shape_.value_depth, out_grad_, out_grad_copy_);
+    if (path_columns_ > 0) {
+      load_rows(block_, call_.paths_out_grad, path_columns_, paths_grad_);
+      paths_grad_by_row_ = block_.by_row(call_.paths_out_grad, path_columns_, paths_grad_, paths_grad_copy_);
+    }
+    gate_ = Gate(call_.options, gather_one<Vec>(block_.rows(call_.gate_bias, 0), 0));
+    penalty_weight_ = call_.penalty_grad ? gather_one<Vec>(block_.rows(call_.penalty_grad, 0), 0) /
+                                               gather_one<Vec>(block_.rows(call_.pair_count, 0), 0)
+                                         : Vec{};
+    load_softmax();
+    if ((started_ = resume)) load_rows(block_, call_.q_grad, shape_.depth, q_grad_);
+  }
+
+  void load_softmax() {
+    const Panel& out = q_grad_;  // Free until the first word of keys.
+    load_rows(block_, call_.out, shape_.value_depth, out);
+    for (int n = 0; n < block_.vectors(); ++n) {
+      // Summed as `multiply` sums ⟨dout, v⟩, so that the two cancel exactly in a row with one edge.
+      Vec out_dot = {};
+      for (Index c = 0; c < shape_.value_depth; ++c) out_dot = fma(out(c, n), out_grad_(c, n), out_dot);
+      const LaneRows<const Real> saved = block_.rows(call_.softmax, n);
+      const Normalizer normalizer = {gather_one<Vec>(saved, 0), gather_one<Vec>(saved, 1)};
+      softmax_[n] = {normalizer, out_dot, static_cast<Real>(call_.options.scale)};
+      bias_grad_[n] = Vec{};
+    }
+  }
+
+  void visit(KeyRange keys) {
+    [[maybe_unused]] const bool allowed = mask_.evaluate(block_, keys);
+    if constexpr (!Block::kAlwaysWritesKeys) {
+      if (!allowed && first_visit_) {
+        block_.zero_keys(call_.k_grad, keys, shape_.depth);
+        block_.zero_keys(call_.v_grad, keys, shape_.value_depth);
+        if (path_columns_ > 0) block_.zero_keys(totals_.paths_grad.view(), keys, path_columns_);
+      }
+      if (!allowed) return;
+    }
+    const int vectors = block_.vectors();
+    const auto values = block_.keys(call_.v, keys, shape_.value_depth, keys_);
+    multiply(weights_, values, out_grad_, keys.count, vectors, shape_.value_depth);
+    if (path_columns_ > 0 && straight_through_) {
+      const auto paths = block_.keys(call_.paths, keys, path_columns_, keys_);
+      multiply(edges_, paths, paths_grad_, keys.count, vectors, path_columns_);
+    }
+    const auto k = block_.keys(call_.k, keys, shape_.depth, keys_);
+    multiply(products_, k, q_, keys.count, vectors, shape_.depth);
+
+    for (int n = 0; n < vectors; ++n) differentiate(n, keys);
+
+    multiply(q_grad_, k.transposed(), products_, shape_.depth, vectors, keys.count, started_);
+    started_ = true;
+    add_to_keys(call_.k_grad, keys, shape_.depth, products_, q_by_row_);
+    add_to_keys(call_.v_grad, keys, shape_.value_depth, weights_, out_grad_by_row_);
+    add_to_keys(totals_.paths_grad.view(), keys, path_columns_, edges_, paths_grad_by_row_);
+  }
+
+  // Column n enters as:  products_ q·k        weights_ ⟨dout, v⟩   edges_ ⟨dpaths, paths⟩
+  // and leaves as:       products_ dL/d(q·k)  weights_ A·w·m/Z     edges_ A
+  void differentiate(int n, KeyRange keys) {
+    const Column products = products_.column(n), weights = weights_.column(n), additive = mask_.additive(n);
+    const int count = keys.count;
+    const Bits allowed = mask_.allowed(n);
+    const Bits edges = call_.given_edges ? gather_one<Bits>(block_.rows(call_.given_edges, n), keys.word())
+                                         : gate_.decide(products, block_.coordinates(n), keys, allowed, nullptr);
+    const Bits survivors = dropout_.active() ? dropout_.survivors(block_.coordinates(n), keys) : Bits{};
+
+    Vec score_part[kKeysPerWord], edge_grad[kKeysPerWord];
+    const SoftmaxBackward& softmax = softmax_[n];
+    if (dropout_.active()) mask_column(weights, count, survivors, dropout_.factor());
+    if (call_.options.normalize_kept)
+      softmax.run<true>(products, additive, count, allowed, edges, weights, score_part, edge_grad);
+    else
+      softmax.run<false>(products, additive, count, allowed, edges, weights, score_part, edge_grad);
+    if (dropout_.active()) mask_column(weights, count, survivors, dropout_.factor());
+
+    if (path_columns_ > 0) {
+      for (int j = 0; straight_through_ && j < count; ++j) edge_grad[j] += edges_(j, n);
+      unpack_edges(edges, count, edges_.column(n));
+    }
+    if (straight_through_)
+      bias_grad_[n] += gate_.backward<true>(products, count, allowed, score_part, edge_grad, penalty_weight_);
+    else if (call_.penalty_grad)
+      gate_.backward<false>(products, count, allowed, score_part, edge_grad, penalty_weight_);
+    else
+      for (int j = 0; j < count; ++j) products[j] = score_part[j];
+  }
+
+  void add_to_keys(const View<Real>& view, KeyRange keys, Index width, const Panel& pairs, Matrix<Vec> by_row) {
+    if (width > 0) finite_.see(block_.add_to_keys(view, keys, width, pairs, by_row, keys_, !first_visit_));
+  }
+
+  void finish_rows() {
+    if (!started_) q_grad_.zero(shape_.depth, block_.vectors());
+    finite_.see(store_rows(block_, call_.q_grad, shape_.depth, q_grad_));
+    block_.add_row_sums(bias_grad_, totals_.bias_grad);
+  }
+
+  const Backward<Real>& call_;
+  const Shape shape_;
+  BackwardTotals& totals_;
+  Block block_;
+  TileMask<Block> mask_;
+  const Dropout dropout_;
+  const Index splits_ = count_splits<Block>(shape_);
+  const Index path_columns_ = call_.paths_out_grad ? shape_.path_columns : 0;
+  const bool straight_through_ = call_.options.straight_through && call_.options.gates != Gates::kOpen;
+
+  // [column, vector of rows]
+  const Panel q_{shape_.depth, block_.max_vectors()};
+  const Panel q_grad_{std::max(shape_.depth, shape_.value_depth), block_.max_vectors()};
+  const Panel out_grad_{shape_.value_depth, block_.max_vectors()};
+  const Panel paths_grad_{path_columns_, block_.max_vectors()};
+  // [row, column]
+  const Panel q_copy_ = block_.by_row_panel(shape_.depth);
+  const Panel out_grad_copy_ = block_.by_row_panel(shape_.value_depth);
+  const Panel paths_grad_copy_ = block_.by_row_panel(path_columns_);
+  Matrix<Vec> q_by_row_ = {}, out_grad_by_row_ = {}, paths_grad_by_row_ = {};
+  // [key, vector of rows]
+  const Panel products_{kKeysPerWord, block_.max_vectors()};
+  const Panel weights_{kKeysPerWord, block_.max_vectors()};
+  const Panel edges_{kKeysPerWord, block_.max_vectors()};
+  const Panel keys_ = block_.key_panel(std::max({shape_.depth, shape_.value_depth, path_columns_}));
+
+  Gate gate_;
+  SoftmaxBackward softmax_[Block::kMaxVectors];
+  Vec bias_grad_[Block::kMaxVectors], penalty_weight_;
+  FiniteCheck finite_;
+  bool started_ = false;      // Whether q_grad_ holds anything yet.
+  bool first_visit_ = false;  // Whether the gradients of these keys are still unwritten.
+};
+
+template <class Block>
+bool backward(const Backward<Real>& call, int threads) {
+  const Shape& shape = call.shape;
+  const Index splits = count_splits<Block>(shape);
+  BackwardTotals totals{{call.paths_grad, shape, shape.keys}, {shape.problems(), Block::tiles(shape)}};
+  bool finite = run_workers<BackwardWorker<Block>>(threads, splits, Block::groups(shape) * splits, call, totals);
+  finite &= totals.paths_grad.add_up(threads);
+  for (Index head = 0; head < shape.heads; ++head) {
+    const Real sum = static_cast<Real>(totals.bias_grad.total(head, shape.batch, shape.heads));
+    *call.gate_bias_grad.row(0, head, 0) = sum;
+    finite &= std::isfinite(sum);
+  }
+  return finite;
+}
+
+}  // namespace sparse_attn::TARGET

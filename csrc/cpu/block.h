@@ -1,0 +1,74 @@
+// A block is the query rows that one thread works on at a time, as a few vectors with a row in each lane.
+//
+// forward.h and backward.h are written against two kinds of block, tiled.h and tiny.h, which provide:
+//
+//   kAlwaysWritesKeys         whether a block is alone in writing the gradients of its keys
+//   max_vectors(), vectors()  how many vectors of rows a block can hold, and does hold
+//   select(group, tile)       moves to a tile of the queries of a group of problems
+//   coordinates(n)            where the rows of vector n lie
+//   rows(view, n)             those rows of a tensor
+//   key_limit()               the first key that causality hides from every row
+//   keys(...)                 a range of keys of a tensor, as [key, column]: Reals that the lanes share, or Vecs
+//   by_row(...)               the block's rows of a tensor, as the right-hand side for add_to_keys
+//   add_to_keys(...)          view[key] += Σ_row pairs[key, row] · rows[row]
+//   add_row_sums(...)         adds each problem's rows up
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "gemm.h"
+#include "transpose.h"
+
+namespace sparse_attn::TARGET {
+
+struct Coordinates {
+  Bits batch, head, position;  // The position is the query's index plus query_offset.
+};
+
+// The keys of one packed word.
+struct KeyRange {
+  Index first;
+  int count;
+
+  KeyRange(Index word, Index keys)
+      : first(word * kKeysPerWord), count(static_cast<int>(std::min<Index>(kKeysPerWord, keys - first))) {}
+  Index word() const { return first / kKeysPerWord; }
+  Word all() const { return static_cast<Word>((std::uint64_t{1} << count) - 1); }
+};
+
+// A sum for each problem and query tile. Totals add them in a fixed order, whichever threads wrote them.
+class PartialSums {
+ public:
+  PartialSums(Index problems, Index tiles) : tiles_(tiles), sums_(static_cast<std::size_t>(problems * tiles)) {}
+
+  double& at(Index problem, Index tile) { return sums_[static_cast<std::size_t>(problem * tiles_ + tile)]; }
+
+  double total(Index first_problem, Index problems, Index step) {
+    double sum = 0;
+    for (Index n = 0; n < problems; ++n)
+      for (Index tile = 0; tile < tiles_; ++tile) sum += at(first_problem + n * step, tile);
+    return sum;
+  }
+
+ private:
+  Index tiles_;
+  std::vector<double> sums_;
+};
+
+// target[column, n] is that column of the rows of vector n.
+template <class Block, class T>
+void load_rows(const Block& block, const View<T>& view, Index width, const Panel& target) {
+  if (width == 0) return;
+  for (int n = 0; n < block.vectors(); ++n) gather(block.rows(view, n), 0, width, target.column(n));
+}
+
+template <class Block>
+FiniteCheck store_rows(const Block& block, const View<Real>& view, Index width, const Panel& source) {
+  FiniteCheck check;
+  if (width == 0) return check;
+  for (int n = 0; n < block.vectors(); ++n) check.see(scatter(block.rows(view, n), width, source.column(n)));
+  return check;
+}
+
+}  // namespace sparse_attn::TARGET

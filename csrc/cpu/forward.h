@@ -1,0 +1,138 @@
+// The forward pass: output, path product and logit penalty from one sweep over the keys.
+#pragma once
+
+#include "gate.h"
+#include "heads.h"
+#include "mask.h"
+#include "softmax.h"
+
+namespace sparse_attn::TARGET {
+
+struct ForwardTotals {
+  HeadShares paths;
+  PartialSums penalty, pairs;
+};
+
+template <class Block>
+class alignas(64) ForwardWorker {
+ public:
+  ForwardWorker(const Forward<Real>& call, ForwardTotals& totals)
+      : call_(call), shape_(call.shape), totals_(totals), block_(call), mask_(call, block_), dropout_(call.options) {}
+
+  bool finite() const { return finite_.passed(); }
+
+  void run(Index /*round*/, Index item) {
+    // Last tiles first: under a causal mask they take longest.
+    const Index tiles = Block::tiles(shape_);
+    block_.select(item / tiles, tiles - 1 - item % tiles);
+    start_rows();
+    for (Index word = 0; word * kKeysPerWord < block_.key_limit(); ++word) {
+      const KeyRange keys(word, shape_.keys);
+      if (mask_.evaluate(block_, keys)) attend(keys);
+    }
+    finish_rows();
+  }
+
+ private:
+  void start_rows() {
+    load_rows(block_, call_.q, shape_.depth, q_);
+    gate_ = Gate(call_.options, gather_one<Vec>(block_.rows(call_.gate_bias, 0), 0));
+    for (int n = 0; n < block_.vectors(); ++n) {
+      softmax_[n] = RunningSoftmax(call_.options.add_zero_attn);
+      penalty_[n] = pairs_[n] = Vec{};
+    }
+    started_ = false;
+  }
+
+  void attend(KeyRange keys) {
+    const int vectors = block_.vectors();
+    multiply(weights_, block_.keys(call_.k, keys, shape_.depth, keys_), q_, keys.count, vectors, shape_.depth);
+    for (int n = 0; n < vectors; ++n) weigh(n, keys, find_edges(n, keys));
+    const auto values = block_.keys(call_.v, keys, shape_.value_depth, keys_);
+    multiply(out_, values.transposed(), weights_, shape_.value_depth, vectors, keys.count, started_);
+    if (call_.paths_out) {
+      const auto paths = block_.keys(call_.paths, keys, shape_.path_columns, keys_);
+      multiply(paths_, paths.transposed(), edges_, shape_.path_columns, vectors, keys.count, started_);
+    }
+    started_ = true;
+  }
+
+  Bits find_edges(int n, KeyRange keys) {
+    const Bits allowed = mask_.allowed(n);
+    Vec* penalty = call_.penalty ? &penalty_[n] : nullptr;
+    Bits edges = gate_.decide(weights_.column(n), block_.coordinates(n), keys, allowed, penalty);
+    if (call_.given_edges) edges = gather_one<Bits>(block_.rows(call_.given_edges, n), keys.word());
+    if (penalty) pairs_[n] += to_real(popcount(allowed));
+    if (call_.edges) scatter_one(block_.rows(call_.edges, n), keys.word(), edges);
+    if (call_.paths_out) unpack_edges(edges, keys.count, edges_.column(n));
+    return edges;
+  }
+
+  // Turns the products into A·w·m.
+  void weigh(int n, KeyRange keys, Bits edges) {
+    const Options& options = call_.options;
+    const Column weights = weights_.column(n);
+    const Vec shrink = softmax_[n].add(weights, mask_.additive(n), keys.count, static_cast<Real>(options.scale),
+                                       options.normalize_kept ? edges : mask_.allowed(n), finite_);
+    if (started_ && any(Bits(shrink != 1))) scale_column(out_.column(n), shape_.value_depth, shrink);
+    if (dropout_.active())
+      mask_column(weights, keys.count, edges & dropout_.survivors(block_.coordinates(n), keys), dropout_.factor());
+    else if (!options.normalize_kept)
+      mask_column(weights, keys.count, edges, 1);
+  }
+
+  void finish_rows() {
+    if (!started_) out_.zero(shape_.value_depth, block_.vectors()), paths_.zero(shape_.path_columns, block_.vectors());
+    for (int n = 0; n < block_.vectors(); ++n) {
+      const Normalizer normalizer = softmax_[n].finish();
+      scale_column(out_.column(n), shape_.value_depth, normalizer.reciprocal);
+      const LaneRows<Real> saved = block_.rows(call_.softmax, n);
+      scatter_one(saved, 0, normalizer.shift);
+      scatter_one(saved, 1, normalizer.reciprocal);
+    }
+    finite_.see(store_rows(block_, call_.out, shape_.value_depth, out_));
+    finite_.see(store_rows(block_, totals_.paths.view(), shape_.path_columns, paths_));
+    if (call_.penalty) block_.add_row_sums(penalty_, totals_.penalty), block_.add_row_sums(pairs_, totals_.pairs);
+  }
+
+  const Forward<Real>& call_;
+  const Shape shape_;
+  ForwardTotals& totals_;
+  Block block_;
+  TileMask<Block> mask_;
+  const Dropout dropout_;
+
+  // [column, vector of rows]
+  const Panel q_{shape_.depth, block_.max_vectors()};
+  const Panel out_{shape_.value_depth, block_.max_vectors()};
+  const Panel paths_{shape_.path_columns, block_.max_vectors()};
+  // [key, vector of rows]. `weights_` holds the products q·k first.
+  const Panel weights_{kKeysPerWord, block_.max_vectors()};
+  const Panel edges_{kKeysPerWord, block_.max_vectors()};
+  const Panel keys_ = block_.key_panel(std::max({shape_.depth, shape_.value_depth, shape_.path_columns}));
+
+  Gate gate_;
+  RunningSoftmax softmax_[Block::kMaxVectors];
+  Vec penalty_[Block::kMaxVectors], pairs_[Block::kMaxVectors];
+  FiniteCheck finite_;
+  bool started_ = false;  // Whether out_ and paths_ hold anything yet.
+};
+
+template <class Block>
+bool forward(const Forward<Real>& call, int threads) {
+  const Shape& shape = call.shape;
+  const Index tiles = Block::tiles(shape), summed = call.penalty ? shape.problems() : 0;
+  ForwardTotals totals{{call.paths_out, shape, shape.queries}, {summed, tiles}, {summed, tiles}};
+  bool finite = run_workers<ForwardWorker<Block>>(threads, 1, Block::groups(shape) * tiles, call, totals);
+  finite &= totals.paths.add_up(threads);
+  for (Index batch = 0; call.penalty && batch < shape.batch; ++batch) {
+    const double pairs = std::max(1.0, totals.pairs.total(batch * shape.heads, shape.heads, 1));
+    const Real mean = static_cast<Real>(totals.penalty.total(batch * shape.heads, shape.heads, 1) / pairs);
+    *call.pair_count.row(batch, 0, 0) = static_cast<Real>(pairs);
+    *call.penalty.row(batch, 0, 0) = mean;
+    finite &= std::isfinite(mean);
+  }
+  return finite;
+}
+
+}  // namespace sparse_attn::TARGET

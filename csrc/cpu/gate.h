@@ -1,0 +1,121 @@
+// The gates of a vector of rows: their edges, the logit penalty, and the gradients of both.
+#pragma once
+
+#include "exp.h"
+#include "random.h"
+
+namespace sparse_attn::TARGET {
+
+// One exponential of the logit l, clamped at kLogitLimit, serves both the penalty and the gate, since
+// e^g = e^l · e^bias. The clamp only touches saturated gates while the bias is within kSharedBiasLimit.
+constexpr Real kLogitLimit = 60, kSharedBiasLimit = 20;
+constexpr Real kKneeValue = Real(485165195.40979028), kKneeSlope = Real(485165195.40979027);  // e^20 ± e^-20
+
+class Gate {
+ public:
+  Gate() = default;
+
+  Gate(const Options& options, Vec bias)
+      : bias_(bias),
+        bias_exp_(exp_pair(clamp(bias, kSharedBiasLimit))),
+        large_bias_(abs(bias) > kSharedBiasLimit),
+        seed_(options.seed),
+        scale_(static_cast<Real>(options.gate_scale)),
+        gates_(options.gates),
+        any_large_bias_(any(Bits(large_bias_))) {}
+
+  // Returns the edges among the `allowed` pairs. If `penalty` is given, adds those pairs' terms to it.
+  // A NaN logit keeps its edge, so that it reaches the output.
+  Bits decide(Column products, const Coordinates& rows, KeyRange keys, Bits allowed, Vec* penalty) const {
+    if (gates_ == Gates::kSample) {
+      Vec uniforms[kKeysPerWord];
+      draw_uniforms(seed_, philox::kGateStream, rows, keys, uniforms);
+      return penalty ? sample<true>(products, keys.count, uniforms, allowed, penalty)
+                     : sample<false>(products, keys.count, uniforms, allowed, penalty);
+    }
+    if (penalty) add_penalty(products, keys.count, allowed, *penalty);
+    if (gates_ == Gates::kOpen) return allowed;
+    Bits dropped = {};
+    for (int j = keys.count - 1; j >= 0; --j) dropped = (dropped << 1) - Bits(products[j] * scale_ + bias_ <= 0);
+    return allowed & ~dropped;
+  }
+
+  void add_penalty(Column products, int count, Bits allowed, Vec& penalty) const {
+    BitReader is_allowed(allowed);
+    Vec sum = {};
+    for (int j = 0; j < count; ++j) {
+      const Vec logit = products[j] * scale_;
+      sum += is_allowed.next() ? penalty_term(logit, exp_pair(clamp(logit, kLogitLimit))) : Vec{};
+    }
+    penalty += sum;
+  }
+
+  // Replaces each product by its gradient: `score_part`, which came through the softmax, plus the part
+  // through the logit. `edge_grad` is dL/dA. Returns each row's gradient of the bias.
+  template <bool StraightThrough>
+  Vec backward(Column products, int count, Bits allowed, const Vec* score_part, const Vec* edge_grad,
+               Vec penalty_weight) const {
+    const Gate self = *this;
+    BitReader is_allowed(allowed);
+    Vec bias_grad = {};
+    for (int j = 0; j < count; ++j) {
+      const Mask counts = is_allowed.next();
+      const Vec logit = products[j] * self.scale_;
+      const ExpPair e = exp_pair(clamp(logit, kLogitLimit));
+      Vec logit_grad = counts ? penalty_weight * clamp(e.up - e.down, kKneeSlope) : Vec{};
+      if constexpr (StraightThrough) {
+        const ExpPair g = self.gate_exp(logit, e);
+        const Vec gate_grad = counts ? edge_grad[j] / (g.up + g.down + 2) : Vec{};  // σ' = 1 / (e^g + 2 + e^-g)
+        bias_grad += gate_grad;
+        logit_grad += gate_grad;
+      }
+      products[j] = fma(logit_grad, splat(self.scale_), score_part[j]);
+    }
+    return bias_grad;
+  }
+
+ private:
+  static ALWAYS_INLINE Vec penalty_term(Vec logit, ExpPair e) {
+    const Vec beyond = max(Vec{}, abs(logit) - Real(kPenaltyKnee));
+    return fma(beyond, splat(kKneeSlope), min(splat(kKneeValue), e.up + e.down));
+  }
+
+  ALWAYS_INLINE ExpPair gate_exp(Vec logit, ExpPair logit_exp) const {
+    const ExpPair shared = {logit_exp.up * bias_exp_.up, logit_exp.down * bias_exp_.down};
+    if (__builtin_expect(!any_large_bias_, 1)) return shared;
+    const ExpPair own = exp_pair(clamp(logit + bias_, kLogitLimit));
+    return {large_bias_ ? own.up : shared.up, large_bias_ ? own.down : shared.down};
+  }
+
+  template <bool Penalty>
+  Bits sample(Column products, int count, const Vec* uniforms, Bits allowed, Vec* penalty) const {
+    BitReader is_allowed(allowed);
+    Bits dropped = {}, bit = splat_bits(1);
+    Vec sum = {};
+    for (int j = 0; j < count; ++j, bit += bit) {
+      const Vec logit = products[j] * scale_;
+      const ExpPair e = exp_pair(clamp(logit, kLogitLimit));
+      if constexpr (Penalty) sum += is_allowed.next() ? penalty_term(logit, e) : Vec{};
+      // u < σ(g) is u · (1 + e^-g) < 1.
+      dropped |= bit & Bits(fma(uniforms[j], gate_exp(logit, e).down, uniforms[j]) >= 1);
+    }
+    if constexpr (Penalty) *penalty += sum;
+    return allowed & ~dropped;
+  }
+
+  Vec bias_;
+  ExpPair bias_exp_;
+  Mask large_bias_;
+  std::uint64_t seed_;
+  Real scale_;
+  Gates gates_;
+  bool any_large_bias_;
+};
+
+// Writes the edges as zeros and ones, for the path product.
+inline void unpack_edges(Bits edges, int count, Column target) {
+  BitReader is_edge(edges);
+  for (int j = 0; j < count; ++j) target[j] = is_edge.next() ? splat(Real(1)) : Vec{};
+}
+
+}  // namespace sparse_attn::TARGET

@@ -1,0 +1,48 @@
+// Compiled once for each target; see simd.h.
+#include "kernel.h"
+
+#include "backward.h"
+#include "forward.h"
+#include "tiled.h"
+#include "tiny.h"
+
+#define QUOTE_EXPANDED(name) #name
+#define QUOTE(name) QUOTE_EXPANDED(name)
+
+namespace sparse_attn::TARGET {
+namespace {
+
+// The share of lanes that do real work when `count` items fill vectors.
+double occupancy(Index count) {
+  return static_cast<double>(count) / static_cast<double>(ceil_div(count, kLanes) * kLanes);
+}
+
+bool use_tiny(const Shape& shape, Layout layout) {
+  if (!TinyBlock::holds(shape) || layout == Layout::kTiled) return false;
+  // The tiny layout transposes keys and values too, so it must save more than that costs.
+  constexpr double kTransposeCost = 1.15;
+  const double tiled = occupancy(shape.queries) * (1 + occupancy(std::max<Index>(1, shape.depth))) / 2;
+  return layout == Layout::kTiny || occupancy(shape.problems()) > kTransposeCost * tiled;
+}
+
+// Waking the other threads costs more than a small call takes.
+int useful_threads(const Shape& shape, int threads) {
+  const double pairs = static_cast<double>(shape.problems() * shape.queries) * static_cast<double>(shape.keys);
+  return pairs * static_cast<double>(shape.depth + shape.value_depth + shape.path_columns + 64) < 2e5 ? 1 : threads;
+}
+
+bool run_forward(const Forward<Real>& call, Layout layout, int threads) {
+  threads = useful_threads(call.shape, threads);
+  return use_tiny(call.shape, layout) ? forward<TinyBlock>(call, threads) : forward<TiledBlock>(call, threads);
+}
+
+bool run_backward(const Backward<Real>& call, Layout layout, int threads) {
+  threads = useful_threads(call.shape, threads);
+  return use_tiny(call.shape, layout) ? backward<TinyBlock>(call, threads) : backward<TiledBlock>(call, threads);
+}
+
+}  // namespace
+
+const Kernel<Real> kernel = {QUOTE(TARGET), run_forward, run_backward};
+
+}  // namespace sparse_attn::TARGET

@@ -1,0 +1,81 @@
+// The online softmax of a vector of rows, and its gradient.
+#pragma once
+
+#include "exp.h"
+#include "matrix.h"
+
+namespace sparse_attn::TARGET {
+
+// weight / denominator = exp(score - shift) · reciprocal. The shift is the largest score in the
+// denominator, so a dropped key with a huge score cannot underflow the kept ones.
+struct Normalizer {
+  Vec shift, reciprocal;
+};
+
+class RunningSoftmax {
+ public:
+  RunningSoftmax() = default;
+  explicit RunningSoftmax(bool add_zero_attn)
+      : shift_(splat(add_zero_attn ? 0 : -kInfinity)), sum_(splat(Real(add_zero_attn))) {}
+
+  // Replaces the products by the weights of the `counted` pairs, and the others by 0.
+  // Returns the factor by which weights handed out earlier must shrink.
+  Vec add(Column products, Column additive, int count, Real scale, Bits counted, FiniteCheck& finite) {
+    BitReader is_counted(counted);
+    FiniteCheck check;
+    Vec top = shift_;
+    for (int j = 0; j < count; ++j) {
+      const Vec score = fma(products[j], splat(scale), additive[j]);
+      check.see(score);
+      top = max(products[j] = is_counted.next() ? score : splat(-kInfinity), top);
+    }
+    finite.see(check);
+    const Vec shift = top == -kInfinity ? Vec{} : top;
+    Vec sum = {};
+    for (int j = 0; j < count; ++j) sum += products[j] = exp(products[j] - shift);
+    const Vec shrink = exp(shift_ - shift);
+    sum_ = fma(sum_, shrink, sum);
+    shift_ = top;
+    return shrink;
+  }
+
+  // An empty row has shift -infinity and reciprocal 1, which gives its dropped edges r = 1.
+  Normalizer finish() const { return {shift_, sum_ == 0 ? splat(Real(1)) : 1 / sum_}; }
+
+ private:
+  Vec shift_, sum_;
+};
+
+struct SoftmaxBackward {
+  Normalizer normalizer;
+  Vec out_dot;  // ⟨dout_i, out_i⟩
+  Real scale;
+
+  // `weights` enters as ⟨dout_i, m·v_j⟩ and leaves as A·w/Z. `score_part` gets the product's gradient
+  // through the score, and `edge_grad` the output's share of dL/dA.
+  template <bool NormalizeKept>
+  void run(Column products, Column additive, int count, Bits allowed, Bits edges, Column weights,
+           Vec* score_part, Vec* edge_grad) const {
+    const SoftmaxBackward self = *this;
+    // A dropped key may score far above the shift. At e^60, its r is 1 all the same.
+    const Vec limit = splat(Real(60));
+    BitReader is_edge(edges), is_allowed(allowed);
+    for (int j = 0; j < count; ++j) {
+      const Mask kept = is_edge.next();
+      const Vec score = fma(products[j], splat(self.scale), additive[j]);
+      const Vec share = exp(min(limit, score - self.normalizer.shift)) * self.normalizer.reciprocal;
+      const Vec value_dot = weights[j], weight = weights[j] = kept ? share : Vec{};
+      if constexpr (NormalizeKept) {
+        const Vec gain = value_dot - self.out_dot;
+        score_part[j] = weight * gain * self.scale;
+        edge_grad[j] = share / (kept ? splat(Real(1)) : 1 + share) * gain;
+      } else {
+        const Vec counted_share = is_allowed.next() ? share : Vec{};
+        score_part[j] = counted_share * ((kept ? value_dot : Vec{}) - self.out_dot) * self.scale;
+        edge_grad[j] = counted_share * value_dot;
+      }
+    }
+  }
+};
+
+}  // namespace sparse_attn::TARGET

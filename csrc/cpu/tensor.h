@@ -1,0 +1,88 @@
+// Turns torch tensors into views, through their Python interface. Nothing unchecked becomes a pointer.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <array>
+#include <string>
+#include <type_traits>
+
+#include "../arguments.h"
+
+namespace sparse_attn {
+
+namespace py = pybind11;
+
+// The size that each of a view's four axes must have. The tensor has no dimension for a kAbsent one.
+using Sizes = std::array<Index, 4>;
+constexpr Index kAbsent = -1;
+
+class TensorReader {
+ public:
+  explicit TensorReader(py::dict tensors) : tensors_(std::move(tensors)), torch_(py::module_::import("torch")) {}
+
+  bool has(const char* name) const { return tensors_.contains(name) && !tensors_[name].is_none(); }
+
+  template <class T>
+  bool holds(const char* name) const {
+    return has(name) && tensors_[name].attr("dtype").is(torch_.attr(dtype_name<std::remove_const_t<T>>()));
+  }
+
+  Index size(const char* name, int dimension) const {
+    return tensors_[name].attr("size")(dimension).cast<Index>();
+  }
+
+  // An input may broadcast from a size of 1. An output's last axis must be contiguous.
+  template <class T>
+  void read(View<T>& view, const char* name, Sizes sizes) const {
+    if (!has(name)) refuse(name, "is missing");
+    const py::object tensor = tensors_[name];
+    if (!py::isinstance(tensor, torch_.attr("Tensor")) || !tensor.attr("is_cpu").cast<bool>())
+      refuse(name, "must be a tensor on the CPU");
+    if (!holds<T>(name)) refuse(name, std::string("must have dtype ") + dtype_name<std::remove_const_t<T>>());
+    const py::tuple shape = tensor.attr("shape"), strides = tensor.attr("stride")();
+    std::size_t dimension = 0;
+    Index last = tensor.attr("storage_offset")().cast<Index>();
+    bool empty = false;
+    for (std::size_t axis = 0; axis < 4; ++axis) {
+      if (sizes[axis] == kAbsent) continue;
+      if (dimension == shape.size()) refuse(name, "has too few dimensions");
+      const Index size = shape[dimension].cast<Index>(), stride = strides[dimension++].cast<Index>();
+      if (size != sizes[axis] && !(size == 1 && std::is_const_v<T>)) refuse(name, "has the wrong shape");
+      view.stride[axis] = size == 1 ? 0 : stride;
+      last += (size - 1) * stride;
+      empty |= size == 0;
+    }
+    if (dimension != shape.size()) refuse(name, "has too many dimensions");
+    if (empty) {
+      view = {};
+      return;
+    }
+    if (!std::is_const_v<T> && sizes[3] > 1 && view.stride[3] != 1) refuse(name, "must be contiguous");
+    const Index bytes = tensor.attr("untyped_storage")().attr("nbytes")().cast<Index>();
+    view.data = reinterpret_cast<T*>(tensor.attr("data_ptr")().cast<std::uintptr_t>());
+    if (!view.data || last >= bytes / static_cast<Index>(sizeof(T))) refuse(name, "has had its storage freed");
+  }
+
+  template <class T>
+  void read_if_present(View<T>& view, const char* name, Sizes sizes) const {
+    if (has(name)) read(view, name, sizes);
+  }
+
+ private:
+  template <class T>
+  static const char* dtype_name() {
+    if (std::is_same_v<T, float>) return "float32";
+    if (std::is_same_v<T, double>) return "float64";
+    return std::is_same_v<T, std::uint32_t> ? "int32" : "bool";
+  }
+
+  [[noreturn]] static void refuse(const char* name, const std::string& reason) {
+    throw py::value_error(std::string(name) + " " + reason);
+  }
+
+  py::dict tensors_;
+  py::module_ torch_;
+};
+
+}  // namespace sparse_attn

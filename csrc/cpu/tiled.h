@@ -1,0 +1,117 @@
+// The block for long sequences: up to 64 queries of one problem, which share their keys.
+#pragma once
+
+#include "block.h"
+
+namespace sparse_attn::TARGET {
+
+class TiledBlock {
+ public:
+  static constexpr int kQueries = 64;
+  static constexpr int kMaxVectors = kQueries / kLanes;
+  static constexpr bool kAlwaysWritesKeys = false;
+
+  static Index groups(const Shape& shape) { return shape.problems(); }
+  static Index tiles(const Shape& shape) { return ceil_div(shape.queries, kQueries); }
+
+  explicit TiledBlock(const Inputs<Real>& inputs) : shape_(inputs.shape), options_(inputs.options) {}
+
+  Index max_vectors() const { return ceil_div(max_queries(), kLanes); }
+  int vectors() const { return (count_ + kLanes - 1) / kLanes; }
+  Panel key_panel(Index width) const { return {kKeysPerWord, ceil_div(width, kLanes)}; }
+  Panel by_row_panel(Index width) const { return {max_queries(), ceil_div(width, kLanes)}; }
+
+  void select(Index group, Index tile) {
+    problem_ = group, tile_ = tile;
+    batch_ = group / shape_.heads, head_ = group % shape_.heads;
+    first_ = tile * kQueries;
+    count_ = static_cast<int>(std::min<Index>(kQueries, shape_.queries - first_));
+  }
+
+  ALWAYS_INLINE Coordinates coordinates(int n) const {
+    Bits query = {};
+    for (int lane = 0; lane < kLanes; ++lane) query[lane] = static_cast<Word>(lane);
+    query += static_cast<Word>(n * kLanes);
+    const Bits last = splat_bits(static_cast<Word>(count_ - 1));
+    return {splat_bits(static_cast<Word>(batch_)), splat_bits(static_cast<Word>(head_)),
+            (query < last ? query : last) + static_cast<Word>(first_ + options_.query_offset)};
+  }
+
+  template <class T>
+  ALWAYS_INLINE LaneRows<T> rows(const View<T>& view, int n) const {
+    LaneRows<T> lanes;
+    lanes.stride = view.stride[3];
+    T* row = view.row(batch_, head_, first_ + n * kLanes);
+    const int count = count_ - n * kLanes;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) lanes.row[lane] = row += lane > 0 && lane < count ? view.stride[2] : 0;
+    return lanes;
+  }
+
+  Index key_limit() const {
+    return options_.is_causal ? std::min(shape_.keys, first_ + count_ + options_.query_offset) : shape_.keys;
+  }
+
+  // Compact keys are read in place. Others are packed, since far-apart rows evict each other from the cache.
+  Matrix<const Real> keys(const View<const Real>& view, KeyRange range, Index width, const Panel& scratch) const {
+    const Matrix<const Real> source = {view.row(batch_, head_, range.first), view.stride[2], view.stride[3]};
+    if (source.row_stride <= width && source.column_stride <= 1) return source;
+    pack(source, range.count, width, scratch);
+    return {scratch.scalars().data, scratch.scalars().row_stride, 1};
+  }
+
+  Matrix<Vec> by_row(const View<const Real>& view, Index width, const Panel& /*loaded*/, const Panel& scratch) const {
+    pack({view.row(batch_, head_, first_), view.stride[2], view.stride[3]}, count_, width, scratch);
+    return scratch;
+  }
+
+  FiniteCheck add_to_keys(const View<Real>& view, KeyRange range, Index width, const Panel& pairs,
+                          Matrix<Vec> by_row, const Panel& scratch, bool accumulate) const {
+    multiply(scratch, pairs.scalars(), by_row, range.count, ceil_div(width, kLanes), count_);
+    FiniteCheck check;
+    for (int j = 0; j < range.count; ++j) {
+      Real* target = view.row(batch_, head_, range.first + j);
+      const Real* source = &scratch.scalars()(j, 0);
+      Index c = 0;
+      for (; c + kLanes <= width; c += kLanes) {
+        const Vec sum = accumulate ? load(target + c) + load(source + c) : load(source + c);
+        check.see(sum);
+        store(target + c, sum);
+      }
+      for (; c < width; ++c) check.see(splat(target[c] = accumulate ? target[c] + source[c] : source[c]));
+    }
+    return check;
+  }
+
+  void zero_keys(const View<Real>& view, KeyRange range, Index width) const {
+    for (int j = 0; j < range.count; ++j) std::fill_n(view.row(batch_, head_, range.first + j), width, Real{0});
+  }
+
+  void add_row_sums(const Vec* values, PartialSums& sums) const {
+    const Real* each = reinterpret_cast<const Real*>(values);
+    double sum = 0;
+    for (int i = 0; i < count_; ++i) sum += each[i];
+    sums.at(problem_, tile_) += sum;
+  }
+
+ private:
+  Index max_queries() const { return std::min<Index>(kQueries, shape_.queries); }
+
+  // Copies rows, and fills each one's last vector up with zeros.
+  static void pack(Matrix<const Real> source, Index rows, Index width, const Panel& target) {
+    const Index whole = source.column_stride == 1 ? width / kLanes : 0;
+    for (Index i = 0; i < rows; ++i) {
+      for (Index n = 0; n < whole; ++n) target(i, n) = load(&source(i, n * kLanes));
+      if (whole * kLanes == width) continue;
+      target(i, (width - 1) / kLanes) = Vec{};
+      for (Index c = whole * kLanes; c < width; ++c) target.scalars()(i, c) = source(i, c);
+    }
+  }
+
+  Shape shape_;
+  Options options_;
+  Index problem_ = 0, tile_ = 0, batch_ = 0, head_ = 0, first_ = 0;
+  int count_ = 0;
+};
+
+}  // namespace sparse_attn::TARGET

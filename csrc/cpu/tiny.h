@@ -1,0 +1,81 @@
+// The block for many small problems: each lane is a whole problem, and vector n is its query n.
+// No lane is wasted on padding, whatever the number of tokens.
+#pragma once
+
+#include "block.h"
+
+namespace sparse_attn::TARGET {
+
+class TinyBlock {
+ public:
+  static constexpr int kMaxVectors = kKeysPerWord;
+  static constexpr bool kAlwaysWritesKeys = true;
+
+  static bool holds(const Shape& shape) { return shape.queries <= kMaxVectors && shape.keys <= kKeysPerWord; }
+  static Index groups(const Shape& shape) { return ceil_div(shape.problems(), kLanes); }
+  static Index tiles(const Shape&) { return 1; }
+
+  explicit TinyBlock(const Inputs<Real>& inputs) : shape_(inputs.shape), offset_(inputs.options.query_offset) {}
+
+  Index max_vectors() const { return shape_.queries; }
+  int vectors() const { return static_cast<int>(shape_.queries); }
+  Panel key_panel(Index width) const { return {shape_.keys, width}; }
+  Panel by_row_panel(Index) const { return {0, 0}; }
+
+  void select(Index group, Index /*tile*/) {
+    first_ = group * kLanes;
+    count_ = static_cast<int>(std::min<Index>(kLanes, shape_.problems() - first_));
+    Index batch = first_ / shape_.heads, head = first_ % shape_.heads;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      batch_[lane] = static_cast<Word>(batch), head_[lane] = static_cast<Word>(head);
+      if (lane + 1 < count_ && ++head == shape_.heads) head = 0, ++batch;
+    }
+  }
+
+  ALWAYS_INLINE Coordinates coordinates(int n) const {
+    return {batch_, head_, splat_bits(static_cast<Word>(n + offset_))};
+  }
+
+  template <class T>
+  ALWAYS_INLINE LaneRows<T> rows(const View<T>& view, Index token) const {
+    LaneRows<T> lanes;
+    lanes.stride = view.stride[3];
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane)
+      lanes.row[lane] = view.row(static_cast<Index>(batch_[lane]), static_cast<Index>(head_[lane]), token);
+    return lanes;
+  }
+
+  Index key_limit() const { return shape_.keys; }
+
+  Matrix<Vec> keys(const View<const Real>& view, KeyRange range, Index width, const Panel& scratch) const {
+    for (int j = 0; j < range.count; ++j) gather(rows(view, j), 0, width, scratch.row(j));
+    return scratch;
+  }
+
+  Matrix<Vec> by_row(const View<const Real>&, Index, const Panel& loaded, const Panel& /*scratch*/) const {
+    return loaded.transposed();
+  }
+
+  FiniteCheck add_to_keys(const View<Real>& view, KeyRange range, Index width, const Panel& pairs,
+                          Matrix<Vec> by_row, const Panel& scratch, bool /*accumulate*/) const {
+    multiply(scratch, Matrix<Vec>(pairs), by_row, range.count, width, shape_.queries);
+    FiniteCheck check;
+    for (int j = 0; j < range.count; ++j) check.see(scatter(rows(view, j), width, scratch.row(j)));
+    return check;
+  }
+
+  void add_row_sums(const Vec* values, PartialSums& sums) const {
+    Vec sum = {};
+    for (int n = 0; n < vectors(); ++n) sum += values[n];
+    for (int lane = 0; lane < count_; ++lane) sums.at(first_ + lane, 0) += sum[lane];
+  }
+
+ private:
+  Bits batch_ = {}, head_ = {};
+  Shape shape_;
+  Index offset_, first_ = 0;
+  int count_ = 0;
+};
+
+}  // namespace sparse_attn::TARGET

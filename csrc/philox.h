@@ -1,0 +1,33 @@
+// Philox4x32-7 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011).
+//
+// The draw for pair (i, j) is word j % 4 of the counter (stream + j / 4, i, head, batch),
+// under the seed as key. sparse_attn/backends/philox.py is the same function in PyTorch.
+#pragma once
+
+#include <cstdint>
+
+namespace sparse_attn::philox {
+
+constexpr int kRounds = 7;
+constexpr std::uint32_t kGateStream = 0;
+constexpr std::uint32_t kDropoutStream = 0x80000000u;
+
+// Scrambles `counter` in place. A Wide holds 32-bit words in the low halves of 64-bit lanes, and
+// `multiply` gives the full products of those halves. High halves are never read, so never cleared.
+template <class Wide, class Multiply>
+inline void scramble(Wide (&counter)[4], std::uint64_t seed, Multiply multiply) {
+  std::uint64_t key0 = seed, key1 = seed >> 32;
+#pragma GCC unroll 7
+  for (int round = 0; round < kRounds; ++round) {
+    const Wide product0 = multiply(counter[0], 0xD2511F53u);
+    const Wide product2 = multiply(counter[2], 0xCD9E8D57u);
+    counter[0] = (product2 >> 32) ^ (counter[1] ^ key0);
+    counter[1] = product2;
+    counter[2] = (product0 >> 32) ^ (counter[3] ^ key1);
+    counter[3] = product0;
+    key0 += 0x9E3779B9u;
+    key1 += 0xBB67AE85u;
+  }
+}
+
+}  // namespace sparse_attn::philox

@@ -1,0 +1,117 @@
+"""Refuses bad arguments, by name."""
+
+import numbers
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_attn._call import accumulation_dtype
+
+GATES = ("sample", "threshold", "open")
+NORMALIZATIONS = ("kept", "all")
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
+
+
+def check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool | torch.SymBool):
+            raise TypeError(f"{name} must be True or False, but is {value!r}")
+
+
+def check_number(name: str, value: Any, low: float = -sys.float_info.max, high: float = sys.float_info.max) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
+        raise TypeError(f"{name} must be a number, but is a {type(value).__name__}")
+    number = torch.sym_float(value)
+    if not low <= number <= high:
+        limits = f"in [{low:g}, {high:g}]" if high < sys.float_info.max else "finite"
+        limits += f" and at least {low:g}" if high == sys.float_info.max and low > -high else ""
+        raise ValueError(f"{name} must be {limits}, but is {value}")
+    return number
+
+
+def check_integer(name: str, value: Any, low: int, high: int = 2**31) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
+        raise TypeError(f"{name} must be an integer, but is a {type(value).__name__}")
+    integer = torch.sym_int(value)
+    if not low <= integer <= high:
+        raise ValueError(f"{name} must be an integer from {low} to {high}, but is {value}")
+    return integer
+
+
+def check_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}")
+    if value.is_nested or value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor. Pad nested tensors, and call to_dense() on sparse ones")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, but has {value.dtype}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but the queries are on {device}. Move it there")
+
+
+def check_shape(name: str, value: Tensor, **sizes: int | None) -> None:
+    """`sizes` names the dimensions in order. None admits any size."""
+    wanted = list(sizes.values())
+    if value.ndim != len(wanted) or any(n is not None and n != m for n, m in zip(wanted, value.shape, strict=True)):
+        layout = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in sizes.items())
+        raise ValueError(f"{name} must have shape [{layout}], but has {list(value.shape)}")
+
+
+def check_operands(q: Tensor, k: Tensor, v: Tensor, paths: Tensor | None, query_mask: Tensor | None) -> None:
+    check_tensor("q", q, FLOATS)
+    check_tensor("k", k, [q.dtype], q.device)
+    check_tensor("v", v, [q.dtype], q.device)
+    check_shape("q", q, B=None, H=None, Nq=None, D=None)
+    batch, heads, queries, depth = q.shape
+    check_shape("k", k, B=batch, H=heads, Nk=None, D=depth)
+    check_shape("v", v, B=batch, H=heads, Nk=k.shape[2], Dv=None)
+    if paths is not None:
+        check_tensor("paths", paths, [accumulation_dtype(q.dtype)], q.device)
+        check_shape("paths", paths, B=batch, Nk=k.shape[2], R=None)
+    if query_mask is not None:
+        check_tensor("query_mask", query_mask, [torch.bool], q.device)
+        check_shape("query_mask", query_mask, B=batch, Nq=queries)
+
+
+def check_attn_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    """Returns the mask with four dimensions."""
+    if mask is None:
+        return None
+    check_tensor("attn_mask", mask, [torch.bool, *FLOATS], q.device)
+    pairs = (*q.shape[:3], k.shape[2])
+    if mask.ndim > 4 or any(m != 1 and m != n for m, n in zip(mask.shape[::-1], pairs[::-1], strict=False)):
+        raise ValueError(f"attn_mask must broadcast to [B, H, Nq, Nk] = {list(pairs)}, but is {list(mask.shape)}")
+    return mask[(None,) * (4 - mask.ndim)]
+
+
+def check_gate_bias(bias: float | Tensor, heads: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Returns one bias a head."""
+    if not isinstance(bias, Tensor):
+        number = check_number("gate_bias", bias, -float("inf"), float("inf"))
+        return torch.ones(heads, device=device, dtype=dtype) * number
+    # Like PyTorch's own operators, take a CPU scalar on any device.
+    check_tensor("gate_bias", bias, FLOATS, None if bias.ndim == 0 and bias.is_cpu else device)
+    if bias.ndim > 0:
+        check_shape("gate_bias", bias, H=heads)
+    return bias.to(device, dtype).expand(heads)
+
+
+def check_seed(seed: int | Tensor | None, device: torch.device) -> Tensor | None:
+    """Returns the seed as an int64 scalar."""
+    if seed is None:
+        return None
+    if not isinstance(seed, Tensor):
+        number = check_integer("seed", seed, -(2**63), 2**64 - 1)
+        return torch.full((), number - 2**64 if number >= 2**63 else number, dtype=torch.int64, device=device)
+    check_tensor("seed", seed, [torch.int64])
+    if seed.numel() != 1:
+        raise ValueError(f"seed must hold one number, but has shape {list(seed.shape)}")
+    return seed.reshape(()).to(device)

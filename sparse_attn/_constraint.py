@@ -1,0 +1,79 @@
+"""The dual multiplier that trades sparsity against the other losses."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sparse_attn import _checks as checks
+from sparse_attn._buffers import NumberAssignment
+
+
+class LossConstraint(NumberAssignment):
+    """Minimises a path loss subject to `other_losses <= target`, through a multiplier λ (GECO).
+
+    A call returns `path_loss + λ·(other_losses - target)`. In `train()` it then raises λ if the other
+    losses have been above the target, and lowers it if they have been below.
+
+    The update uses the relative violation 2·(other - target) / (|other| + |target|). Near the target that
+    is log(other / target), so it has no units, and it is bounded, so a spike cannot hijack λ.
+
+    Args:
+        target: The level that the other losses must reach. It is a buffer, and may be assigned a number.
+        rate: A step changes log λ by `rate` times the averaged violation.
+        smoothing: The weight of the past in the violation's moving average.
+        multiplier: λ at the start. A large value lets the model fit before it is pruned.
+        limits: The range within which λ stays, so that it can come back quickly.
+    """
+
+    target: Tensor
+    log_multiplier: Tensor
+    violation: Tensor
+
+    def __init__(
+        self,
+        target: float | Tensor,
+        *,
+        rate: float = 0.02,
+        smoothing: float = 0.9,
+        multiplier: float = 1e3,
+        limits: tuple[float, float] = (1e-4, 1e8),
+    ) -> None:
+        super().__init__()
+        self.rate = checks.check_number("rate", rate, 0)
+        self.smoothing = checks.check_number("smoothing", smoothing, 0, 1 - 1e-6)
+        low, high = (checks.check_number("limits", limit, 1e-30, 1e30) for limit in limits)
+        if low > high:
+            raise ValueError(f"limits must be (lowest, highest), but is {limits}")
+        self.limits = (low, high)
+        number = target.item() if isinstance(target, Tensor) and target.numel() == 1 else target
+        self.register_buffer("target", torch.tensor(checks.check_number("target", number, -1e38, 1e38)))
+        self.register_buffer("violation", torch.zeros(()))
+        start = math.log(checks.check_number("multiplier", multiplier, low, high))
+        self.register_buffer("log_multiplier", torch.tensor(start))
+
+    @property
+    def multiplier(self) -> Tensor:
+        """The current λ."""
+        return self.log_multiplier.exp()
+
+    def forward(self, path_loss: Tensor, other_losses: Tensor) -> Tensor:
+        for name, loss in (("path_loss", path_loss), ("other_losses", other_losses)):
+            checks.check_tensor(name, loss, checks.FLOATS)
+            if loss.ndim != 0:
+                raise ValueError(f"{name} must be a scalar, but has shape {list(loss.shape)}. Take its mean")
+        loss = path_loss + self.multiplier * (other_losses - self.target)
+        if self.training:
+            self._update(other_losses.detach())
+        return loss
+
+    def _update(self, other: Tensor) -> None:
+        size = (other.abs() + self.target.abs()).clamp(min=torch.finfo(self.target.dtype).tiny)
+        average = self.smoothing * self.violation + (1 - self.smoothing) * 2 * (other - self.target) / size
+        stepped = (self.log_multiplier + self.rate * average).clamp(*map(math.log, self.limits))
+        # A step with a NaN or infinite loss leaves the state as it was.
+        self.violation.copy_(torch.where(average.isfinite(), average, self.violation))
+        self.log_multiplier.copy_(torch.where(average.isfinite(), stepped, self.log_multiplier))
+
+    def extra_repr(self) -> str:
+        return f"target={self.target.item():g}, multiplier={self.multiplier.item():g}"

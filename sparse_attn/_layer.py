@@ -1,0 +1,210 @@
+"""A replacement for nn.MultiheadAttention."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sparse_attn import _checks as checks
+from sparse_attn._attention import draw_seed, sparse_attention
+from sparse_attn._buffers import NumberAssignment
+from sparse_attn._call import AttentionResult, Operands, Options
+from sparse_attn._masks import allow_one_more_key, merge_masks
+from sparse_attn.backends import BACKENDS, reference
+
+
+class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
+    """Multi-head attention over a learnt graph, with the arguments, call and weights of nn.MultiheadAttention.
+
+    "Causal" refers to that graph. Autoregressive masking is the call's `is_causal`.
+
+    Args:
+        gate_scale: Multiplies q·k in the gate.
+        gate_bias: Added in the gate: a number, or a tensor [] or [num_heads]. It becomes a buffer, to which
+            a number may be assigned to anneal it. An nn.Parameter is learnt.
+        gates: "sample", "threshold" or "open". None samples in `train()`; in `eval()` it thresholds and
+            gives true derivatives.
+        normalize: The softmax runs over the "kept" edges, or over "all" allowed pairs.
+        backend: As in `sparse_attention`.
+    """
+
+    gate_bias: Tensor
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        gate_scale: float = 1.0,
+        gate_bias: float | Tensor = 0.0,
+        gates: str | None = None,
+        normalize: str = "kept",
+        backend: str = "auto",
+    ) -> None:
+        if checks.check_integer("embed_dim", embed_dim, 1) % checks.check_integer("num_heads", num_heads, 1):
+            raise ValueError(f"embed_dim ({embed_dim}) must be a multiple of num_heads ({num_heads})")
+        checks.check_choice("gates", gates, (None, *checks.GATES))
+        checks.check_choice("normalize", normalize, checks.NORMALIZATIONS)
+        checks.check_choice("backend", backend, BACKENDS)
+        dropout = checks.check_number("dropout", dropout, 0, 1)
+        super().__init__(
+            embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first, device, dtype
+        )
+        self.gate_scale = checks.check_number("gate_scale", gate_scale)
+        self.gates, self.normalize, self.backend = gates, normalize, backend
+        if isinstance(gate_bias, Tensor):
+            checks.check_gate_bias(gate_bias, num_heads, gate_bias.device, gate_bias.dtype)
+        else:
+            checks.check_number("gate_bias", gate_bias, -torch.inf, torch.inf)
+        if isinstance(gate_bias, nn.Parameter):
+            self.gate_bias = gate_bias
+        else:
+            self.register_buffer("gate_bias", torch.as_tensor(gate_bias).detach().to(self.out_proj.weight, copy=True))
+
+    def _reset_parameters(self) -> None:
+        self._qkv_same_embed_dim = self.in_proj_weight is not None
+        super()._reset_parameters()
+        # While this is True, nn.TransformerEncoderLayer takes a fast path in eval() that skips the layer.
+        self._qkv_same_embed_dim = False
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """The checkpoints of nn.MultiheadAttention have no gate_bias."""
+        state_dict.setdefault(prefix + "gate_bias", self.gate_bias)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """As in nn.MultiheadAttention. The weights take memory and time quadratic in the length."""
+        checks.check_tensor("query", query, checks.FLOATS)
+        unbatched, batch_axis = query.ndim == 2, 0 if self.batch_first else 1
+        if unbatched:
+            for name, tensor in (("key", key), ("value", value)):
+                checks.check_tensor(name, tensor, checks.FLOATS)
+                checks.check_shape(name, tensor, Nk=None, E=None)
+            query, key, value = (tensor.unsqueeze(batch_axis) for tensor in (query, key, value))
+            key_padding_mask = None if key_padding_mask is None else key_padding_mask[None]
+        x, options = self._prepare(query, key, value, key_padding_mask, attn_mask, is_causal)
+        result = self._run(x, options._replace(penalty=False, return_edges=bool(need_weights)))
+        out = result.out.squeeze(batch_axis) if unbatched else result.out
+        if result.edges is None:
+            return out, None
+        weights = reference.weights(x, options, result.edges)
+        weights = weights.mean(1) if average_attn_weights else weights
+        return out, weights[0] if unbatched else weights
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        paths: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        query_padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+        return_edges: bool = False,
+    ) -> AttentionResult:
+        """Like the call, for batched input, but also returns what the sparsity losses need.
+
+        `out` is the layer's output. `paths` [B, Nk, R] and the other results are those of
+        `sparse_attention`, and are always batch-first. `query_padding_mask` [B, Nq] is True for padding.
+        """
+        x, options = self._prepare(query, key, value, key_padding_mask, attn_mask, is_causal)
+        if paths is not None and self.bias_k is not None:
+            paths = F.pad(paths, (0, 0, 0, 1))  # The learnt key starts no path.
+        if query_padding_mask is not None:
+            checks.check_tensor("query_padding_mask", query_padding_mask, [torch.bool], x.q.device)
+            checks.check_shape("query_padding_mask", query_padding_mask, B=x.q.shape[0], Nq=x.q.shape[2])
+            x = x._replace(query_mask=~query_padding_mask)
+        return self._run(x._replace(paths=paths), options._replace(return_edges=return_edges))
+
+    def _prepare(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None,
+        attn_mask: Tensor | None,
+        is_causal: bool,
+    ) -> tuple[Operands, Options]:
+        self._check_tokens(query, key, value)
+        q, k, v = self._project(query, key, value)
+        keys = k.shape[1]
+        if self.bias_k is not None and self.bias_v is not None:
+            k, v = (torch.cat([t, b.to(t.dtype).expand(len(t), 1, -1)], 1) for t, b in ((k, self.bias_k), (v, self.bias_v)))
+            if is_causal and attn_mask is None:  # Every query sees the learnt key, although it comes last.
+                attn_mask = torch.ones(q.shape[1], keys, dtype=torch.bool, device=q.device).triu(1)
+        q, k, v = (t.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2) for t in (q, k, v))
+        mask = merge_masks(attn_mask, key_padding_mask, q, keys)
+        if mask is not None and self.bias_k is not None:
+            mask = allow_one_more_key(mask)
+
+        options = Options(
+            is_causal=bool(is_causal) and attn_mask is None,  # Beside a mask it is only a hint.
+            dropout_p=self.dropout if self.training else 0.0,
+            scale=self.head_dim**-0.5,
+            gate_scale=self.gate_scale,
+            gates=self.gates or ("sample" if self.training else "threshold"),
+            straight_through=self.training or self.gates is not None,
+            normalize=self.normalize,
+            add_zero_attn=bool(self.add_zero_attn),
+        )
+        seed = _seed_for_this_rank(q.device) if options.gates == "sample" or options.dropout_p > 0 else None
+        return Operands(q, k, v, None, self.gate_bias, mask, None, seed), options
+
+    def _check_tokens(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        def check(name: str, tensor: Tensor, batch: int | None, tokens: int | None, width: int) -> None:
+            checks.check_tensor(name, tensor, checks.FLOATS)
+            leading = {"B": batch, "N": tokens} if self.batch_first else {"N": tokens, "B": batch}
+            checks.check_shape(name, tensor, **leading, E=width)
+
+        check("query", query, None, None, self.embed_dim)
+        batch = query.shape[0 if self.batch_first else 1]
+        check("key", key, batch, None, self.kdim)
+        check("value", value, batch, key.shape[1 if self.batch_first else 0], self.vdim)
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Returns q, k and v as [B, N, E]."""
+        packed, bias = self.in_proj_weight, self.in_proj_bias
+        if packed is not None and query is key and key is value:
+            projected = list(F.linear(query, packed, bias).chunk(3, -1))
+        else:
+            weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if packed is None else packed.chunk(3)
+            biases = (None,) * 3 if bias is None else bias.chunk(3)
+            projected = [F.linear(*args) for args in zip((query, key, value), weights, biases, strict=True)]
+        return projected if self.batch_first else [t.transpose(0, 1) for t in projected]
+
+    def _run(self, x: Operands, options: Options) -> AttentionResult:
+        result = sparse_attention(**x._asdict(), **options._asdict(), backend=self.backend)
+        merged = result.out.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3)).flatten(2)
+        return result._replace(out=self.out_proj(merged))
+
+    def extra_repr(self) -> str:
+        return f"{self.embed_dim}, {self.num_heads}, gates={self.gates!r}, normalize={self.normalize!r}"
+
+
+def _seed_for_this_rank(device: torch.device) -> Tensor:
+    """Ranks are usually seeded alike, to start from the same weights, yet must draw different edges."""
+    seed = draw_seed(device)
+    return seed ^ (dist.get_rank() << 32) if dist.is_available() and dist.is_initialized() else seed
