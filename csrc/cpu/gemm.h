@@ -39,13 +39,23 @@ ALWAYS_INLINE void multiply_block(Matrix<Vec> c, Matrix<Entry> a, Matrix<Vec> b,
   }
 }
 
+// Not inlined: the inner loop needs nearly all integer registers for its strides.
+template <int Rows, int Columns, class Entry>
+__attribute__((noinline)) void multiply_blocks(const Matrix<Vec>& c, const Matrix<Entry>& a, const Matrix<Vec>& b,
+                                               Index first, Index end, Index depth, bool accumulate) {
+  for (; first < end; first += Rows)
+    multiply_block<Rows, Columns>(c.from(first, 0), a.from(first, 0), b, depth, accumulate);
+}
+
 // Cuts the rows into `blocks` of nearly equal height: a last block of one or two rows could not hide
 // the latency of fma.
 template <int Rows, int Columns, class Entry>
-void multiply_strip(Matrix<Vec> c, Matrix<Entry> a, Matrix<Vec> b, Index first, Index rows, Index blocks,
-                    Index depth, bool accumulate) {
-  for (; rows - first > (Rows - 1) * blocks; first += Rows, --blocks)
-    multiply_block<Rows, Columns>(c.from(first, 0), a.from(first, 0), b, depth, accumulate);
+ALWAYS_INLINE void multiply_strip(const Matrix<Vec>& c, const Matrix<Entry>& a, const Matrix<Vec>& b, Index first,
+                                  Index rows, Index blocks, Index depth, bool accumulate) {
+  if (const Index tall = rows - first - (Rows - 1) * blocks; tall > 0) {
+    multiply_blocks<Rows, Columns>(c, a, b, first, first + tall * Rows, depth, accumulate);
+    first += tall * Rows, blocks -= tall;
+  }
   if constexpr (Rows > 1)
     if (blocks > 0) multiply_strip<Rows - 1, Columns>(c, a, b, first, rows, blocks, depth, accumulate);
 }

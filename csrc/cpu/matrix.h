@@ -8,6 +8,8 @@
 
 namespace sparse_attn::TARGET {
 
+constexpr int kCacheLine = 64;
+
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 template <class T>
@@ -54,7 +56,6 @@ class Panel : public Matrix<Vec> {
   }
 
  private:
-  static constexpr int kCacheLine = 64;
   static constexpr std::align_val_t kAlignment{kCacheLine};
 
   // Rows a multiple of four cache lines apart would crowd a column into few of the cache's sets.

@@ -12,16 +12,16 @@ bool forked = false;
 
 Options read_options(py::handle source, std::int64_t seed) {
   Options options;
-  const auto gates = source.attr("gates").cast<std::string>();
-  options.is_causal = source.attr("is_causal").cast<bool>();
-  options.query_offset = source.attr("query_offset").cast<Index>();
-  options.dropout_p = source.attr("dropout_p").cast<double>();
-  options.scale = source.attr("scale").cast<double>();
-  options.gate_scale = source.attr("gate_scale").cast<double>();
+  const auto gates = source.attr(INTERNED("gates")).cast<std::string>();
+  options.is_causal = source.attr(INTERNED("is_causal")).cast<bool>();
+  options.query_offset = source.attr(INTERNED("query_offset")).cast<Index>();
+  options.dropout_p = source.attr(INTERNED("dropout_p")).cast<double>();
+  options.scale = source.attr(INTERNED("scale")).cast<double>();
+  options.gate_scale = source.attr(INTERNED("gate_scale")).cast<double>();
   options.gates = gates == "sample" ? Gates::kSample : gates == "threshold" ? Gates::kThreshold : Gates::kOpen;
-  options.straight_through = source.attr("straight_through").cast<bool>();
-  options.normalize_kept = source.attr("normalize").cast<std::string>() == "kept";
-  options.add_zero_attn = source.attr("add_zero_attn").cast<bool>();
+  options.straight_through = source.attr(INTERNED("straight_through")).cast<bool>();
+  options.normalize_kept = source.attr(INTERNED("normalize")).cast<std::string>() == "kept";
+  options.add_zero_attn = source.attr(INTERNED("add_zero_attn")).cast<bool>();
   options.seed = static_cast<std::uint64_t>(seed);
   return options;
 }

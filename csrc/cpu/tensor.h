@@ -17,32 +17,38 @@ namespace py = pybind11;
 using Sizes = std::array<Index, 4>;
 constexpr Index kAbsent = -1;
 
+// The Python string of a literal, made once: Python caches an attribute's lookup only under an interned name.
+#define INTERNED(text)                                                   \
+  static_cast<py::handle>([] {                                           \
+    static const py::handle interned = PyUnicode_InternFromString(text); \
+    return interned;                                                     \
+  }())
+
 class TensorReader {
  public:
   explicit TensorReader(py::dict tensors) : tensors_(std::move(tensors)), torch_(py::module_::import("torch")) {}
 
-  bool has(const char* name) const { return tensors_.contains(name) && !tensors_[name].is_none(); }
+  bool has(const char* name) const { return static_cast<bool>(find(name)); }
 
   template <class T>
   bool holds(const char* name) const {
-    return has(name) && tensors_[name].attr("dtype").is(torch_.attr(dtype_name<std::remove_const_t<T>>()));
+    const py::handle tensor = find(name);
+    return tensor && has_dtype<T>(tensor);
   }
 
   Index size(const char* name, int dimension) const {
-    return tensors_[name].attr("size")(dimension).cast<Index>();
+    return require(name).attr(INTERNED("size"))(dimension).cast<Index>();
   }
 
   // An input may broadcast from a size of 1. An output's last axis must be contiguous.
   template <class T>
   void read(View<T>& view, const char* name, Sizes sizes) const {
-    if (!has(name)) refuse(name, "is missing");
-    const py::object tensor = tensors_[name];
-    if (!py::isinstance(tensor, torch_.attr("Tensor")) || !tensor.attr("is_cpu").cast<bool>())
-      refuse(name, "must be a tensor on the CPU");
-    if (!holds<T>(name)) refuse(name, std::string("must have dtype ") + dtype_name<std::remove_const_t<T>>());
-    const py::tuple shape = tensor.attr("shape"), strides = tensor.attr("stride")();
+    const py::handle tensor = require(name);
+    if (!tensor.attr(INTERNED("is_cpu")).cast<bool>()) refuse(name, "must be on the CPU");
+    if (!has_dtype<T>(tensor)) refuse(name, std::string("must have dtype ") + dtype_name<std::remove_const_t<T>>());
+    const py::tuple shape = tensor.attr(INTERNED("shape")), strides = tensor.attr(INTERNED("stride"))();
     std::size_t dimension = 0;
-    Index last = tensor.attr("storage_offset")().cast<Index>();
+    Index last = tensor.attr(INTERNED("storage_offset"))().cast<Index>();
     bool empty = false;
     for (std::size_t axis = 0; axis < 4; ++axis) {
       if (sizes[axis] == kAbsent) continue;
@@ -59,8 +65,8 @@ class TensorReader {
       return;
     }
     if (!std::is_const_v<T> && sizes[3] > 1 && view.stride[3] != 1) refuse(name, "must be contiguous");
-    const Index bytes = tensor.attr("untyped_storage")().attr("nbytes")().cast<Index>();
-    view.data = reinterpret_cast<T*>(tensor.attr("data_ptr")().cast<std::uintptr_t>());
+    const Index bytes = tensor.attr(INTERNED("untyped_storage"))().attr(INTERNED("nbytes"))().cast<Index>();
+    view.data = reinterpret_cast<T*>(tensor.attr(INTERNED("data_ptr"))().cast<std::uintptr_t>());
     if (!view.data || last >= bytes / static_cast<Index>(sizeof(T))) refuse(name, "has had its storage freed");
   }
 
@@ -70,6 +76,22 @@ class TensorReader {
   }
 
  private:
+  py::handle find(const char* name) const {
+    const py::handle tensor = PyDict_GetItemString(tensors_.ptr(), name);
+    return tensor.is_none() ? py::handle() : tensor;
+  }
+
+  py::handle require(const char* name) const {
+    const py::handle tensor = find(name);
+    if (!tensor) refuse(name, "is missing");
+    return tensor;
+  }
+
+  template <class T>
+  bool has_dtype(py::handle tensor) const {
+    return tensor.attr(INTERNED("dtype")).is(torch_.attr(INTERNED(dtype_name<std::remove_const_t<T>>())));
+  }
+
   template <class T>
   static const char* dtype_name() {
     if (std::is_same_v<T, float>) return "float32";

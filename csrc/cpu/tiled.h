@@ -41,6 +41,7 @@ class TiledBlock {
   ALWAYS_INLINE LaneRows<T> rows(const View<T>& view, int n) const {
     LaneRows<T> lanes;
     lanes.stride = view.stride[3];
+    lanes.ahead = ahead(view);
     T* row = view.row(batch_, head_, first_ + n * kLanes);
     const int count = count_ - n * kLanes;
 #pragma GCC unroll 16
@@ -55,6 +56,8 @@ class TiledBlock {
   // Compact keys are read in place. Others are packed, since far-apart rows evict each other from the cache.
   Matrix<const Real> keys(const View<const Real>& view, KeyRange range, Index width, const Panel& scratch) const {
     const Matrix<const Real> source = {view.row(batch_, head_, range.first), view.stride[2], view.stride[3]};
+    if (const Index next = ahead(view))
+      for (int j = 0; j < range.count; ++j) prefetch_row(&source(j, 0), next, width);
     if (source.row_stride <= width && source.column_stride <= 1) return source;
     pack(source, range.count, width, scratch);
     return {scratch.scalars().data, scratch.scalars().row_stride, 1};
@@ -71,6 +74,7 @@ class TiledBlock {
     FiniteCheck check;
     for (int j = 0; j < range.count; ++j) {
       Real* target = view.row(batch_, head_, range.first + j);
+      if (ahead(view)) prefetch_row(target, ahead(view), width);
       const Real* source = &scratch.scalars()(j, 0);
       Index c = 0;
       for (; c + kLanes <= width; c += kLanes) {
@@ -96,6 +100,13 @@ class TiledBlock {
 
  private:
   Index max_queries() const { return std::min<Index>(kQueries, shape_.queries); }
+
+  // The distance to the next problem, if problems are small enough for it to come soon.
+  template <class T>
+  Index ahead(const View<T>& view) const {
+    if (shape_.queries > kQueries || shape_.keys > 2 * kQueries) return 0;
+    return head_ + 1 < shape_.heads ? view.stride[1] : view.stride[0] - head_ * view.stride[1];
+  }
 
   // Copies rows, and fills each one's last vector up with zeros.
   static void pack(Matrix<const Real> source, Index rows, Index width, const Panel& target) {

@@ -30,6 +30,8 @@ class TinyBlock {
       batch_[lane] = static_cast<Word>(batch), head_[lane] = static_cast<Word>(head);
       if (lane + 1 < count_ && ++head == shape_.heads) head = 0, ++batch;
     }
+    batch_step_ = (first_ + kLanes) / shape_.heads - static_cast<Index>(batch_[0]);
+    head_step_ = (first_ + kLanes) % shape_.heads - static_cast<Index>(head_[0]);
   }
 
   ALWAYS_INLINE Coordinates coordinates(int n) const {
@@ -40,6 +42,7 @@ class TinyBlock {
   ALWAYS_INLINE LaneRows<T> rows(const View<T>& view, Index token) const {
     LaneRows<T> lanes;
     lanes.stride = view.stride[3];
+    lanes.ahead = batch_step_ * view.stride[0] + head_step_ * view.stride[1];
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane)
       lanes.row[lane] = view.row(static_cast<Index>(batch_[lane]), static_cast<Index>(head_[lane]), token);
@@ -74,7 +77,7 @@ class TinyBlock {
  private:
   Bits batch_ = {}, head_ = {};
   Shape shape_;
-  Index offset_, first_ = 0;
+  Index offset_, first_ = 0, batch_step_ = 0, head_step_ = 0;
   int count_ = 0;
 };
 

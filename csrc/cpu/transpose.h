@@ -11,7 +11,23 @@ template <class T>
 struct LaneRows {
   T* row[kLanes];
   Index stride;  // Between the columns of a row.
+  Index ahead;   // From a row to the one that the lane will probably want next, or 0.
 };
+
+// Small problems do little arithmetic for each byte, and the processor cannot guess their order of access.
+// So while a block moves a row, it asks for the matching row of the next block. That address may lie
+// outside the tensor, which is harmless for a prefetch.
+ALWAYS_INLINE void prefetch_row(const Real* row, Index ahead, Index width) {
+  const auto start = reinterpret_cast<std::uintptr_t>(row) + static_cast<std::uintptr_t>(ahead) * sizeof(Real);
+  for (std::uintptr_t byte = 0; byte < static_cast<std::uintptr_t>(width) * sizeof(Real); byte += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const void*>(start + byte), 0, 2);
+}
+
+template <class T>
+ALWAYS_INLINE void prefetch_rows(const LaneRows<T>& rows, Index width) {
+  if (rows.ahead != 0 && width >= 4)
+    for (const Real* row : rows.row) prefetch_row(row, rows.ahead, width);
+}
 
 // Within each quad, alternates runs of Run lanes of two vectors, from their low or high halves.
 template <int Run, int Half>
@@ -49,6 +65,7 @@ ALWAYS_INLINE void scatter_one(const LaneRows<T>& rows, Index column, V x) {
 // target[c] holds column `first + c` of every lane's row.
 template <class T>
 ALWAYS_INLINE void gather(const LaneRows<T> rows, Index first, Index width, Column target) {
+  if (first == 0) prefetch_rows(rows, width);
   Index c = 0;
   if constexpr (kFloat) {
     for (; rows.stride == 1 && c + 4 <= width; c += 4) {
@@ -63,6 +80,7 @@ ALWAYS_INLINE void gather(const LaneRows<T> rows, Index first, Index width, Colu
 
 // The inverse, into rows whose columns are contiguous.
 ALWAYS_INLINE FiniteCheck scatter(const LaneRows<Real> rows, Index width, Column source) {
+  prefetch_rows(rows, width);
   FiniteCheck check;
   Index c = 0;
   if constexpr (kFloat) {
