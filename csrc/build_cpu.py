@@ -76,8 +76,14 @@ def link_kernel(
     lines = ["rule compile", "  command = $line", "  depfile = $out.d", "  deps = gcc"]
     lines += ["  description = compiling $out", "rule link", "  command = $line", "  description = linking"]
     for name, words in objects.items():
-        lines += [f"build {name}: compile", "  line = " + command("-MMD", "-MF", f"{name}.d", "-c", *words, "-o", name)]
-    lines += [f"build linked: link {' '.join(objects)}", "  line = " + command(*objects, *link_flags, "-o", "linked")]
+        lines += [
+            f"build {name}: compile",
+            "  line = " + command("-MMD", "-MF", f"{name}.d", "-c", *words, "-o", name),
+        ]
+    lines += [
+        f"build linked: link {' '.join(objects)}",
+        "  line = " + command(*objects, *link_flags, "-o", "linked"),
+    ]
     workspace.mkdir(parents=True, exist_ok=True)
     (workspace / "build.ninja").write_text("\n".join(lines) + "\n")
     subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja"), "-C", workspace], check=True)
@@ -88,7 +94,10 @@ def link_kernel(
 
 
 def build_extension(
-    output: Path, workspace: Path, flags: Sequence[str] = (), targets: Mapping[str, Sequence[str]] = HOST_TARGETS
+    output: Path,
+    workspace: Path,
+    flags: Sequence[str] = (),
+    targets: Mapping[str, Sequence[str]] = HOST_TARGETS,
 ) -> None:
     """Builds the module `sparse_attn._cpu`. CXX, CXXFLAGS and LDFLAGS are honoured."""
     compiler = find_compiler()

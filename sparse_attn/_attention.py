@@ -61,7 +61,8 @@ def sparse_attention(
     Returns:
         The named tuple (out, paths, logit_penalty, edges).
     """
-    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
     checks.check_operands(q, k, v, paths, query_mask)
     checks.check_choice("backend", backend, BACKENDS)
     checks.check_choice("gates", gates, checks.GATES)

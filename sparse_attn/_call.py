@@ -21,7 +21,9 @@ class Operands(NamedTuple):
         q, k, v, paths, gate_bias, mask, query_mask, seed = self
         paths = None if paths is None else paths.to(dtype)
         mask = mask if mask is None or mask.dtype == torch.bool else mask.to(dtype)
-        return Operands(q.to(dtype), k.to(dtype), v.to(dtype), paths, gate_bias.to(dtype), mask, query_mask, seed)
+        return Operands(
+            q.to(dtype), k.to(dtype), v.to(dtype), paths, gate_bias.to(dtype), mask, query_mask, seed
+        )
 
 
 class Options(NamedTuple):

@@ -26,7 +26,9 @@ def check_flags(**flags: Any) -> None:
             raise TypeError(f"{name} must be True or False, but is {value!r}")
 
 
-def check_number(name: str, value: Any, low: float = -sys.float_info.max, high: float = sys.float_info.max) -> float:
+def check_number(
+    name: str, value: Any, low: float = -sys.float_info.max, high: float = sys.float_info.max
+) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
         raise TypeError(f"{name} must be a number, but is a {type(value).__name__}")
     number = torch.sym_float(value)
@@ -46,11 +48,15 @@ def check_integer(name: str, value: Any, low: int, high: int = 2**31) -> int:
     return integer
 
 
-def check_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> None:
+def check_tensor(
+    name: str, value: Any, dtypes: Sequence[torch.dtype], device: torch.device | None = None
+) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}")
     if value.is_nested or value.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor. Pad nested tensors, and call to_dense() on sparse ones")
+        raise TypeError(
+            f"{name} must be a dense tensor. Pad nested tensors, and call to_dense() on sparse ones"
+        )
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, but has {value.dtype}")
     if device is not None and value.device != device:
@@ -59,8 +65,10 @@ def check_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype], device: t
 
 def check_shape(name: str, value: Tensor, **sizes: int | None) -> None:
     """`sizes` names the dimensions in order. None admits any size."""
-    wanted = list(sizes.values())
-    if value.ndim != len(wanted) or any(n is not None and n != m for n, m in zip(wanted, value.shape, strict=True)):
+    fits = value.ndim == len(sizes)
+    for wanted, size in zip(sizes.values(), value.shape, strict=False):
+        fits = fits and (wanted is None or wanted == size)
+    if not fits:
         layout = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in sizes.items())
         raise ValueError(f"{name} must have shape [{layout}], but has {list(value.shape)}")
 
@@ -88,7 +96,9 @@ def check_attn_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
     check_tensor("attn_mask", mask, [torch.bool, *FLOATS], q.device)
     pairs = (*q.shape[:3], k.shape[2])
     if mask.ndim > 4 or any(m != 1 and m != n for m, n in zip(mask.shape[::-1], pairs[::-1], strict=False)):
-        raise ValueError(f"attn_mask must broadcast to [B, H, Nq, Nk] = {list(pairs)}, but is {list(mask.shape)}")
+        raise ValueError(
+            f"attn_mask must broadcast to [B, H, Nq, Nk] = {list(pairs)}, but is {list(mask.shape)}"
+        )
     return mask[(None,) * (4 - mask.ndim)]
 
 
@@ -96,6 +106,9 @@ def check_gate_bias(bias: float | Tensor, heads: int, device: torch.device, dtyp
     """Returns one bias a head."""
     if not isinstance(bias, Tensor):
         number = check_number("gate_bias", bias, -float("inf"), float("inf"))
+        if not torch.compiler.is_compiling() and abs(number) < 1e38:
+            return torch.full((heads,), number, device=device, dtype=dtype)
+        # A product stays symbolic, so that annealing does not recompile, and overflows to infinity.
         return torch.ones(heads, device=device, dtype=dtype) * number
     # Like PyTorch's own operators, take a CPU scalar on any device.
     check_tensor("gate_bias", bias, FLOATS, None if bias.ndim == 0 and bias.is_cpu else device)

@@ -59,7 +59,17 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
         checks.check_choice("backend", backend, BACKENDS)
         dropout = checks.check_number("dropout", dropout, 0, 1)
         super().__init__(
-            embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first, device, dtype
+            embed_dim,
+            num_heads,
+            dropout,
+            bias,
+            add_bias_kv,
+            add_zero_attn,
+            kdim,
+            vdim,
+            batch_first,
+            device,
+            dtype,
         )
         self.gate_scale = checks.check_number("gate_scale", gate_scale)
         self.gates, self.normalize, self.backend = gates, normalize, backend
@@ -70,7 +80,9 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
         if isinstance(gate_bias, nn.Parameter):
             self.gate_bias = gate_bias
         else:
-            self.register_buffer("gate_bias", torch.as_tensor(gate_bias).detach().to(self.out_proj.weight, copy=True))
+            self.register_buffer(
+                "gate_bias", torch.as_tensor(gate_bias).detach().to(self.out_proj.weight, copy=True)
+            )
 
     def _reset_parameters(self) -> None:
         self._qkv_same_embed_dim = self.in_proj_weight is not None
@@ -152,7 +164,10 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
         q, k, v = self._project(query, key, value)
         keys = k.shape[1]
         if self.bias_k is not None and self.bias_v is not None:
-            k, v = (torch.cat([t, b.to(t.dtype).expand(len(t), 1, -1)], 1) for t, b in ((k, self.bias_k), (v, self.bias_v)))
+            k, v = (
+                torch.cat([t, b.to(t.dtype).expand(len(t), 1, -1)], 1)
+                for t, b in ((k, self.bias_k), (v, self.bias_v))
+            )
             if is_causal and attn_mask is None:  # Every query sees the learnt key, although it comes last.
                 attn_mask = torch.ones(q.shape[1], keys, dtype=torch.bool, device=q.device).triu(1)
         q, k, v = (t.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2) for t in (q, k, v))
@@ -190,7 +205,11 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
         if packed is not None and query is key and key is value:
             projected = list(F.linear(query, packed, bias).chunk(3, -1))
         else:
-            weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if packed is None else packed.chunk(3)
+            weights = (
+                (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+                if packed is None
+                else packed.chunk(3)
+            )
             biases = (None,) * 3 if bias is None else bias.chunk(3)
             projected = [F.linear(*args) for args in zip((query, key, value), weights, biases, strict=True)]
         return projected if self.batch_first else [t.transpose(0, 1) for t in projected]

@@ -6,7 +6,9 @@ from torch import Tensor
 from sparse_attn import _checks as checks
 
 
-def merge_masks(attn_mask: Tensor | None, key_padding_mask: Tensor | None, q: Tensor, keys: int) -> Tensor | None:
+def merge_masks(
+    attn_mask: Tensor | None, key_padding_mask: Tensor | None, q: Tensor, keys: int
+) -> Tensor | None:
     """Returns one mask that broadcasts to [B, H, Nq, keys], for q [B, H, Nq, D]."""
     batch, heads, queries, _ = q.shape
     masks = []

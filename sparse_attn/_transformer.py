@@ -80,7 +80,11 @@ class SparseTransformer(nn.Module):
     ) -> None:
         super().__init__()
         self.embed_dim = checks.check_integer("embed_dim", embed_dim, 1)
-        hidden = 4 * embed_dim if dim_feedforward is None else checks.check_integer("dim_feedforward", dim_feedforward, 1)
+        hidden = (
+            4 * embed_dim
+            if dim_feedforward is None
+            else checks.check_integer("dim_feedforward", dim_feedforward, 1)
+        )
         self.blocks = nn.ModuleList()
         for _ in range(checks.check_integer("num_layers", num_layers, 1)):
             attention = SparseCausalAttention(
@@ -175,10 +179,14 @@ class SparseTransformer(nn.Module):
             tokens = tokens.masked_fill(query_padding[..., None], 0)
         paths, size = paths[:, :count], max(batch, 1)
         logit_loss = (torch.stack(penalties) / (size * len(penalties))).sum()
-        return TransformerResult(tokens, (paths.sum((1, 2)) / size).sum(), logit_loss, paths if matrix else None)
+        return TransformerResult(
+            tokens, (paths.sum((1, 2)) / size).sum(), logit_loss, paths if matrix else None
+        )
 
 
-def _open_to_context(name: str, mask: Tensor | None, dtypes: list[torch.dtype], count: int, sources: int) -> Tensor | None:
+def _open_to_context(
+    name: str, mask: Tensor | None, dtypes: list[torch.dtype], count: int, sources: int
+) -> Tensor | None:
     if mask is None:
         return None
     checks.check_tensor(name, mask, dtypes)

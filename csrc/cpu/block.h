@@ -7,6 +7,7 @@
 //   select(group, tile)       moves to a tile of the queries of a group of problems
 //   coordinates(n)            where the rows of vector n lie
 //   rows(view, n)             those rows of a tensor
+//   advance(lanes, view, n)   turns the rows of an earlier vector into those, which may be cheaper
 //   key_limit()               the first key that causality hides from every row
 //   keys(...)                 a range of keys of a tensor, as [key, column]: Reals that the lanes share, or Vecs
 //   by_row(...)               the block's rows of a tensor, as the right-hand side for add_to_keys
@@ -60,14 +61,22 @@ class PartialSums {
 template <class Block, class T>
 void load_rows(const Block& block, const View<T>& view, Index width, const Panel& target) {
   if (width == 0) return;
-  for (int n = 0; n < block.vectors(); ++n) gather(block.rows(view, n), 0, width, target.column(n));
+  LaneRows<T> lanes = block.rows(view, 0);
+  for (int n = 0; n < block.vectors(); ++n) {
+    if (n > 0) block.advance(lanes, view, n);
+    gather(lanes, 0, width, target.column(n));
+  }
 }
 
 template <class Block>
 FiniteCheck store_rows(const Block& block, const View<Real>& view, Index width, const Panel& source) {
   FiniteCheck check;
   if (width == 0) return check;
-  for (int n = 0; n < block.vectors(); ++n) check.see(scatter(block.rows(view, n), width, source.column(n)));
+  LaneRows<Real> lanes = block.rows(view, 0);
+  for (int n = 0; n < block.vectors(); ++n) {
+    if (n > 0) block.advance(lanes, view, n);
+    check.see(scatter(lanes, width, source.column(n)));
+  }
   return check;
 }
 

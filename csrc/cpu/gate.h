@@ -65,7 +65,8 @@ class Gate {
       Vec logit_grad = counts ? penalty_weight * clamp(e.up - e.down, kKneeSlope) : Vec{};
       if constexpr (StraightThrough) {
         const ExpPair g = self.gate_exp(logit, e);
-        const Vec gate_grad = counts ? edge_grad[j] / (g.up + g.down + 2) : Vec{};  // σ' = 1 / (e^g + 2 + e^-g)
+        // σ'(g) = 1 / (e^g + 2 + e^-g)
+        const Vec gate_grad = counts ? edge_grad[j] * reciprocal(g.up + g.down + 2) : Vec{};
         bias_grad += gate_grad;
         logit_grad += gate_grad;
       }

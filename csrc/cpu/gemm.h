@@ -65,7 +65,8 @@ template <int Columns = kBlockColumns, class Entry>
 void multiply(const Panel& c, Matrix<Entry> a, Matrix<Vec> b, Index rows, Index columns, Index depth,
               bool accumulate = false, Index first_column = 0) {
   Index j = first_column;
-  for (; j + Columns <= columns; j += Columns)
+  // A strip of one column would wait on its loads, so five columns go as three and two.
+  for (; j + Columns <= columns && (Columns < 3 || j + Columns + 1 != columns); j += Columns)
     multiply_strip<kBlockRows, Columns>(c.from(0, j), a, b.from(0, j), 0, rows, ceil_div(rows, kBlockRows),
                                         depth, accumulate);
   if constexpr (Columns > 1)

@@ -19,10 +19,8 @@ double occupancy(Index count) {
 
 bool use_tiny(const Shape& shape, Layout layout) {
   if (!TinyBlock::holds(shape) || layout == Layout::kTiled) return false;
-  // The tiny layout transposes keys and values too, so it must save more than that costs.
-  constexpr double kTransposeCost = 1.15;
   const double tiled = occupancy(shape.queries) * (1 + occupancy(std::max<Index>(1, shape.depth))) / 2;
-  return layout == Layout::kTiny || occupancy(shape.problems()) > kTransposeCost * tiled;
+  return layout == Layout::kTiny || occupancy(shape.problems()) >= 0.9 * tiled;
 }
 
 // Waking the other threads costs more than a small call takes.

@@ -56,7 +56,7 @@ class TileMask {
     Word word = 0;
     for (int lane = 0; lane < kLanes; ++lane) {
       if (lane == 0 || rows.row[lane] != rows.row[lane - 1])
-        word = pack_bools(rows.row[lane] + keys.first * rows.stride, rows.stride, keys.count);
+        word = pack_bools(rows.row[lane] + rows.start + keys.first * rows.stride, rows.stride, keys.count);
       bits[lane] = word;
     }
     return bits;

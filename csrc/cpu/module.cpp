@@ -1,4 +1,4 @@
-// The Python module sparse_attn._cpu. Its only caller is sparse_attn/backends/cpu.py.
+// The Python module sparse_attn._cpu. Its only caller is sparse_attn/backends/cpu/extension.py.
 #include <pthread.h>
 
 #include "kernel.h"

@@ -90,6 +90,16 @@ ALWAYS_INLINE Vec min(Vec a, Vec b) {
 #endif
 }
 
+// 1 / x within an ulp or two, for 1 <= x < infinity. An AVX-512 division blocks its port for 11 cycles.
+ALWAYS_INLINE Vec reciprocal(Vec x) {
+#if defined(X86) && VECTOR_BYTES == 64
+  const Vec estimate = _mm512_rcp14_ps(x);
+  return fma(fma(-x, estimate, splat(1.0f)), estimate, estimate);
+#else
+  return 1 / x;
+#endif
+}
+
 ALWAYS_INLINE Vec clamp(Vec x, Real limit) { return min(splat(limit), max(splat(-limit), x)); }
 ALWAYS_INLINE Vec abs(Vec x) { return Vec(Bits(x) & (~Word{0} >> 1)); }
 ALWAYS_INLINE Vec to_real(Bits x) { return __builtin_convertvector(Mask(x), Vec); }
@@ -170,13 +180,13 @@ class BitReader {
  public:
   explicit BitReader(Bits word) : word_(word) {}
   ALWAYS_INLINE Mask next() {
-    const Mask set = (word_ & 1) == 1;
-    word_ >>= 1;
+    const Mask set = (word_ & bit_) == bit_;
+    bit_ += bit_;
     return set;
   }
 
  private:
-  Bits word_;
+  Bits word_, bit_ = splat_bits(1);
 };
 
 // Remembers whether it has seen an infinity or a NaN.

@@ -68,7 +68,7 @@ struct SoftmaxBackward {
       if constexpr (NormalizeKept) {
         const Vec gain = value_dot - self.out_dot;
         score_part[j] = weight * gain * self.scale;
-        edge_grad[j] = share / (kept ? splat(Real(1)) : 1 + share) * gain;
+        edge_grad[j] = (kept ? share : share * reciprocal(1 + share)) * gain;
       } else {
         const Vec counted_share = is_allowed.next() ? share : Vec{};
         score_part[j] = counted_share * ((kept ? value_dot : Vec{}) - self.out_dot) * self.scale;

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "../arguments.h"
+#include "pages.h"
 
 namespace sparse_attn {
 
@@ -48,7 +49,7 @@ class TensorReader {
     if (!has_dtype<T>(tensor)) refuse(name, std::string("must have dtype ") + dtype_name<std::remove_const_t<T>>());
     const py::tuple shape = tensor.attr(INTERNED("shape")), strides = tensor.attr(INTERNED("stride"))();
     std::size_t dimension = 0;
-    Index last = tensor.attr(INTERNED("storage_offset"))().cast<Index>();
+    Index last = 0;
     bool empty = false;
     for (std::size_t axis = 0; axis < 4; ++axis) {
       if (sizes[axis] == kAbsent) continue;
@@ -65,9 +66,12 @@ class TensorReader {
       return;
     }
     if (!std::is_const_v<T> && sizes[3] > 1 && view.stride[3] != 1) refuse(name, "must be contiguous");
-    const Index bytes = tensor.attr(INTERNED("untyped_storage"))().attr(INTERNED("nbytes"))().cast<Index>();
     view.data = reinterpret_cast<T*>(tensor.attr(INTERNED("data_ptr"))().cast<std::uintptr_t>());
-    if (!view.data || last >= bytes / static_cast<Index>(sizeof(T))) refuse(name, "has had its storage freed");
+    if constexpr (std::is_const_v<T>) {
+      if (!view.data || last >= elements_in_storage<T>(tensor)) refuse(name, "has had its storage freed");
+    } else {  // The caller has just allocated it.
+      prefer_huge_pages(view.data, static_cast<std::size_t>(last + 1) * sizeof(T));
+    }
   }
 
   template <class T>
@@ -85,6 +89,13 @@ class TensorReader {
     const py::handle tensor = find(name);
     if (!tensor) refuse(name, "is missing");
     return tensor;
+  }
+
+  // From the tensor's first element on.
+  template <class T>
+  static Index elements_in_storage(py::handle tensor) {
+    const py::object bytes = tensor.attr(INTERNED("untyped_storage"))().attr(INTERNED("nbytes"))();
+    return bytes.cast<Index>() / Index{sizeof(T)} - tensor.attr(INTERNED("storage_offset"))().cast<Index>();
   }
 
   template <class T>

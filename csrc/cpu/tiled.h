@@ -1,4 +1,4 @@
-// The block for long sequences: up to 64 queries of one problem, which share their keys.
+// The block for long sequences: about 64 queries of one problem, which share their keys.
 #pragma once
 
 #include "block.h"
@@ -7,12 +7,13 @@ namespace sparse_attn::TARGET {
 
 class TiledBlock {
  public:
-  static constexpr int kQueries = 64;
-  static constexpr int kMaxVectors = kQueries / kLanes;
+  // The last tile takes up to kSpare more queries, which would not pay for a sweep of their own.
+  static constexpr int kQueries = 64, kSpare = 32;
+  static constexpr int kMaxVectors = (kQueries + kSpare) / kLanes;
   static constexpr bool kAlwaysWritesKeys = false;
 
   static Index groups(const Shape& shape) { return shape.problems(); }
-  static Index tiles(const Shape& shape) { return ceil_div(shape.queries, kQueries); }
+  static Index tiles(const Shape& shape) { return std::max<Index>(1, ceil_div(shape.queries - kSpare, kQueries)); }
 
   explicit TiledBlock(const Inputs<Real>& inputs) : shape_(inputs.shape), options_(inputs.options) {}
 
@@ -25,7 +26,7 @@ class TiledBlock {
     problem_ = group, tile_ = tile;
     batch_ = group / shape_.heads, head_ = group % shape_.heads;
     first_ = tile * kQueries;
-    count_ = static_cast<int>(std::min<Index>(kQueries, shape_.queries - first_));
+    count_ = static_cast<int>(tile + 1 < tiles(shape_) ? kQueries : last_count());
   }
 
   ALWAYS_INLINE Coordinates coordinates(int n) const {
@@ -40,6 +41,7 @@ class TiledBlock {
   template <class T>
   ALWAYS_INLINE LaneRows<T> rows(const View<T>& view, int n) const {
     LaneRows<T> lanes;
+    lanes.start = 0;
     lanes.stride = view.stride[3];
     lanes.ahead = ahead(view);
     T* row = view.row(batch_, head_, first_ + n * kLanes);
@@ -47,6 +49,11 @@ class TiledBlock {
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane) lanes.row[lane] = row += lane > 0 && lane < count ? view.stride[2] : 0;
     return lanes;
+  }
+
+  template <class T>
+  ALWAYS_INLINE void advance(LaneRows<T>& lanes, const View<T>& view, int n) const {
+    lanes = rows(view, n);
   }
 
   Index key_limit() const {
@@ -99,12 +106,13 @@ class TiledBlock {
   }
 
  private:
-  Index max_queries() const { return std::min<Index>(kQueries, shape_.queries); }
+  Index max_queries() const { return std::max<Index>(std::min<Index>(kQueries, shape_.queries), last_count()); }
+  Index last_count() const { return shape_.queries - (tiles(shape_) - 1) * kQueries; }
 
   // The distance to the next problem, if problems are small enough for it to come soon.
   template <class T>
   Index ahead(const View<T>& view) const {
-    if (shape_.queries > kQueries || shape_.keys > 2 * kQueries) return 0;
+    if (tiles(shape_) > 1 || shape_.keys > 2 * kQueries) return 0;
     return head_ + 1 < shape_.heads ? view.stride[1] : view.stride[0] - head_ * view.stride[1];
   }
 

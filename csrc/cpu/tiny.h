@@ -41,18 +41,25 @@ class TinyBlock {
   template <class T>
   ALWAYS_INLINE LaneRows<T> rows(const View<T>& view, Index token) const {
     LaneRows<T> lanes;
+    lanes.start = token * view.stride[2];
     lanes.stride = view.stride[3];
     lanes.ahead = batch_step_ * view.stride[0] + head_step_ * view.stride[1];
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; ++lane)
-      lanes.row[lane] = view.row(static_cast<Index>(batch_[lane]), static_cast<Index>(head_[lane]), token);
+      lanes.row[lane] = view.row(static_cast<Index>(batch_[lane]), static_cast<Index>(head_[lane]), 0);
     return lanes;
+  }
+
+  template <class T>
+  ALWAYS_INLINE void advance(LaneRows<T>& lanes, const View<T>& view, Index token) const {
+    lanes.start = token * view.stride[2];
   }
 
   Index key_limit() const { return shape_.keys; }
 
   Matrix<Vec> keys(const View<const Real>& view, KeyRange range, Index width, const Panel& scratch) const {
-    for (int j = 0; j < range.count; ++j) gather(rows(view, j), 0, width, scratch.row(j));
+    LaneRows<const Real> lanes = rows(view, 0);
+    for (int j = 0; j < range.count; advance(lanes, view, ++j)) gather(lanes, 0, width, scratch.row(j));
     return scratch;
   }
 
@@ -64,7 +71,8 @@ class TinyBlock {
                           Matrix<Vec> by_row, const Panel& scratch, bool /*accumulate*/) const {
     multiply(scratch, Matrix<Vec>(pairs), by_row, range.count, width, shape_.queries);
     FiniteCheck check;
-    for (int j = 0; j < range.count; ++j) check.see(scatter(rows(view, j), width, scratch.row(j)));
+    LaneRows<Real> lanes = rows(view, 0);
+    for (int j = 0; j < range.count; advance(lanes, view, ++j)) check.see(scatter(lanes, width, scratch.row(j)));
     return check;
   }
 

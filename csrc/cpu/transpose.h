@@ -10,6 +10,7 @@ namespace sparse_attn::TARGET {
 template <class T>
 struct LaneRows {
   T* row[kLanes];
+  Index start;   // From each of those pointers to its row.
   Index stride;  // Between the columns of a row.
   Index ahead;   // From a row to the one that the lane will probably want next, or 0.
 };
@@ -26,7 +27,7 @@ ALWAYS_INLINE void prefetch_row(const Real* row, Index ahead, Index width) {
 template <class T>
 ALWAYS_INLINE void prefetch_rows(const LaneRows<T>& rows, Index width) {
   if (rows.ahead != 0 && width >= 4)
-    for (const Real* row : rows.row) prefetch_row(row, rows.ahead, width);
+    for (const Real* row : rows.row) prefetch_row(row, rows.start + rows.ahead, width);
 }
 
 // Within each quad, alternates runs of Run lanes of two vectors, from their low or high halves.
@@ -52,46 +53,55 @@ template <class V, class T>
 ALWAYS_INLINE V gather_one(const LaneRows<T>& rows, Index column) {
   V x = {};
 #pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] = rows.row[lane][column * rows.stride];
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = rows.row[lane][rows.start + column * rows.stride];
   return x;
 }
 
 template <class V, class T>
 ALWAYS_INLINE void scatter_one(const LaneRows<T>& rows, Index column, V x) {
 #pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) rows.row[lane][column * rows.stride] = static_cast<T>(x[lane]);
+  for (int lane = 0; lane < kLanes; ++lane) rows.row[lane][rows.start + column * rows.stride] = static_cast<T>(x[lane]);
+}
+
+// Calls move(c) for quads of columns that cover `width`, of at least 4. The last one may overlap its neighbour.
+template <class Move>
+ALWAYS_INLINE void for_each_quad(Index width, Move move) {
+  for (Index c = 0; c < width; c += 4) move(c + 4 <= width ? c : width - 4);
 }
 
 // target[c] holds column `first + c` of every lane's row.
 template <class T>
-ALWAYS_INLINE void gather(const LaneRows<T> rows, Index first, Index width, Column target) {
+ALWAYS_INLINE void gather(const LaneRows<T>& rows, Index first, Index width, Column target) {
   if (first == 0) prefetch_rows(rows, width);
-  Index c = 0;
   if constexpr (kFloat) {
-    for (; rows.stride == 1 && c + 4 <= width; c += 4) {
-      Vec x[4];
-      for (int n = 0; n < 4; ++n) x[n] = load_quads(rows.row + n, first + c);
-      transpose_quads(x);
-      for (int n = 0; n < 4; ++n) target[c + n] = x[n];
-    }
+    if (rows.stride == 1 && width >= 4)
+      return for_each_quad(width, [&](Index c) {
+        Vec x[4];
+        for (int n = 0; n < 4; ++n) x[n] = load_quads(rows.row + n, rows.start + first + c);
+        transpose_quads(x);
+        for (int n = 0; n < 4; ++n) target[c + n] = x[n];
+      });
   }
-  for (; c < width; ++c) target[c] = rows.stride == 0 && c > 0 ? target[0] : gather_one<Vec>(rows, first + c);
+  for (Index c = 0; c < width; ++c)
+    target[c] = rows.stride == 0 && c > 0 ? target[0] : gather_one<Vec>(rows, first + c);
 }
 
 // The inverse, into rows whose columns are contiguous.
-ALWAYS_INLINE FiniteCheck scatter(const LaneRows<Real> rows, Index width, Column source) {
+ALWAYS_INLINE FiniteCheck scatter(const LaneRows<Real>& rows, Index width, Column source) {
   prefetch_rows(rows, width);
   FiniteCheck check;
-  Index c = 0;
   if constexpr (kFloat) {
-    for (; c + 4 <= width; c += 4) {
-      Vec x[4];
-      for (int n = 0; n < 4; ++n) check.see(x[n] = source[c + n]);
-      transpose_quads(x);
-      for (int n = 0; n < 4; ++n) store_quads(rows.row + n, c, x[n]);
+    if (width >= 4) {
+      for_each_quad(width, [&](Index c) {
+        Vec x[4];
+        for (int n = 0; n < 4; ++n) check.see(x[n] = source[c + n]);
+        transpose_quads(x);
+        for (int n = 0; n < 4; ++n) store_quads(rows.row + n, rows.start + c, x[n]);
+      });
+      return check;
     }
   }
-  for (; c < width; ++c) {
+  for (Index c = 0; c < width; ++c) {
     check.see(source[c]);
     scatter_one(rows, c, source[c]);
   }

@@ -26,7 +26,9 @@ def attend(backend: str, operands: Operands, options: Options) -> AttentionResul
     if not refusal and not cpu.extension.PROBLEM:
         return cpu.attend(operands, options)
     if backend == "cpu" and refusal:
-        raise ValueError(f'backend="cpu" cannot serve this call: {refusal}. Use backend="auto" or "reference"')
+        raise ValueError(
+            f'backend="cpu" cannot serve this call: {refusal}. Use backend="auto" or "reference"'
+        )
     if backend == "cpu":
         raise RuntimeError(f'backend="cpu" is unavailable: {cpu.extension.PROBLEM}')
     if not refusal and not torch.compiler.is_compiling():

@@ -76,7 +76,9 @@ def allowed_pairs(x: Operands, options: Options) -> Tensor:
     if options.is_causal:
         allowed = allowed.tril(options.query_offset)
     if x.attn_mask is not None:
-        allowed = allowed & (x.attn_mask if x.attn_mask.dtype == torch.bool else ~(x.attn_mask <= FORBIDDING_MASK))
+        allowed = allowed & (
+            x.attn_mask if x.attn_mask.dtype == torch.bool else ~(x.attn_mask <= FORBIDDING_MASK)
+        )
     if x.query_mask is not None:
         allowed = allowed & x.query_mask[:, None, :, None]
     return allowed.expand(*x.q.shape[:3], x.k.shape[2])
@@ -89,7 +91,9 @@ def _decide(gate: Tensor, seed: Tensor | None, options: Options) -> Tensor:
     if options.gates == "threshold":
         return ~(gate <= 0)
     assert seed is not None
-    return ~(philox.uniforms(seed, philox.GATE_STREAM, gate.shape, options.query_offset) >= torch.sigmoid(gate))
+    return ~(
+        philox.uniforms(seed, philox.GATE_STREAM, gate.shape, options.query_offset) >= torch.sigmoid(gate)
+    )
 
 
 def _score(product: Tensor, mask: Tensor | None, allowed: Tensor, options: Options) -> Tensor:

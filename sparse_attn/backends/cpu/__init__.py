@@ -30,7 +30,7 @@ def attend(operands: Operands, options: Options) -> AttentionResult:
     keep_edges = options.return_edges or (
         torch.is_grad_enabled() and options.gates != "open" and keys <= MOST_KEYS_TO_KEEP_EDGES
     )
-    result = passes.ForwardResult(*ops.forward(*operands, *options[:-1], keep_edges))
+    result = ops.run(operands, options._replace(return_edges=keep_edges))
     return AttentionResult(
         result.out.to(dtype),
         None if operands.paths is None else result.paths_out,

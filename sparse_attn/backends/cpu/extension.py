@@ -2,6 +2,9 @@
 
 import importlib
 import os
+import pkgutil
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,14 +13,20 @@ module: Any = None
 PROBLEM: str | None = None
 INSTRUCTION_SETS: list[str] = []
 
+
+def _import_extension() -> Any:
+    """Run from a source checkout, Python finds the sources first. `pip install .` put the module elsewhere."""
+    package = sys.modules["sparse_attn"]
+    if Path(package.__path__[0]).with_name("csrc").is_dir():
+        package.__path__ = pkgutil.extend_path(package.__path__, package.__name__)
+    return importlib.import_module("sparse_attn._cpu")
+
+
 try:
-    module = importlib.import_module("sparse_attn._cpu")
+    module = _import_extension()
     INSTRUCTION_SETS = module.instruction_sets()
 except (ImportError, AttributeError) as error:
-    PROBLEM = (
-        f"the extension sparse_attn._cpu did not load ({error}). Reinstall with `pip install .`. "
-        "Inside a source checkout, which hides the installed package, use `pip install -e .`"
-    )
+    PROBLEM = f"the extension sparse_attn._cpu did not load ({error}). Reinstall with `pip install .`"
 
 instruction_set = os.environ.get("SPARSE_ATTN_ISA") or next(iter(INSTRUCTION_SETS), "")
 layout = "auto"  # Tests and benchmarks force "tiled" or "tiny".
@@ -31,4 +40,6 @@ def run(direction: str, tensors: dict[str, torch.Tensor | None], options: Any) -
     if PROBLEM:
         raise RuntimeError(PROBLEM)
     seed = 0 if tensors["seed"] is None else int(tensors["seed"])
-    return getattr(module, direction)(tensors, options, seed, instruction_set, layout, torch.get_num_threads())
+    return getattr(module, direction)(
+        tensors, options, seed, instruction_set, layout, torch.get_num_threads()
+    )

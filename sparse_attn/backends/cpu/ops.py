@@ -3,7 +3,8 @@
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from sparse_attn._call import Operands, Options
 from sparse_attn.backends.cpu import passes
@@ -31,6 +32,27 @@ def _read_call(arguments: tuple) -> tuple[Operands, Options]:
     return Operands(*arguments[:_OPERANDS]), Options(*arguments[_OPERANDS:_ARGUMENTS])
 
 
+def _unobserved(*tensors: Tensor | None) -> bool:
+    """Whether nothing traces or wraps this call. It can then skip the dispatcher, which outlasts a small kernel."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return False
+    return all(x is None or (type(x) in (Tensor, nn.Parameter) and not x.is_neg()) for x in tensors)
+
+
+def run(operands: Operands, options: Options) -> ForwardResult:
+    """The forward pass, recorded for autograd."""
+    if not _unobserved(*operands):
+        return ForwardResult(*forward(*operands, *options))
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return ForwardResult(*_Forward.apply(*operands, options, True))
+    return passes.forward(operands, options)
+
+
+def _forward_with_autograd(*arguments: Any) -> tuple[Tensor, ...]:
+    operands, options = _read_call(arguments)
+    return _Forward.apply(*operands, options, False)
+
+
 def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     saved = passes.Saved(*arguments[_ARGUMENTS:-3])
     return tuple(passes.backward(*_read_call(arguments), saved, Upstream(*arguments[-3:])))
@@ -39,11 +61,15 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
 class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        with torch._C._AutoDispatchBelowAutograd():
-            result = ForwardResult(*forward(*arguments))
-        ctx.options = arguments[_OPERANDS:]
-        ctx.save_for_backward(*arguments[:_OPERANDS], *result.saved())
-        ctx.mark_non_differentiable(*result.saved()[1:])
+        operands, (ctx.options, direct) = Operands(*arguments[:_OPERANDS]), arguments[_OPERANDS:]
+        if direct:
+            result = passes.forward(operands, ctx.options)
+        else:
+            with torch._C._AutoDispatchBelowAutograd():
+                result = ForwardResult(*forward(*operands, *ctx.options))
+        saved = result.saved()
+        ctx.save_for_backward(*operands, *saved)
+        ctx.mark_non_differentiable(*saved[1:])
         ctx.set_materialize_grads(False)
         return tuple(result)
 
@@ -56,10 +82,17 @@ class _Forward(torch.autograd.Function):
             out_grad = saved.out.new_zeros(()).expand(saved.out.shape)
         if operands.paths is None:
             paths_grad = None
-        if not Options(*ctx.options).penalty:
-            penalty_grad = None
-        q, k, v, paths, gate_bias = backward(*operands, *ctx.options, *saved, out_grad, paths_grad, penalty_grad)
-        return (q, k, v, None if paths_grad is None else paths, gate_bias) + (None,) * (_ARGUMENTS - 5)
+        grads = Upstream(out_grad, paths_grad, penalty_grad if ctx.options.penalty else None)
+        if not torch.is_grad_enabled() and _unobserved(operands.q, *grads) and not _is_batched(grads):
+            q, k, v, paths, gate_bias = passes.backward(operands, ctx.options, saved, grads)
+        else:
+            q, k, v, paths, gate_bias = backward(*operands, *ctx.options, *saved, *grads)
+        return (q, k, v, None if paths_grad is None else paths, gate_bias) + (None,) * (_OPERANDS - 3)
+
+
+def _is_batched(grads: Upstream) -> bool:
+    """Vectorised Jacobians pass tensors without storage, which the dispatcher loops over."""
+    return not all(grad is None or torch._C._has_storage(grad) for grad in grads)
 
 
 class _Backward(torch.autograd.Function):
@@ -77,7 +110,7 @@ class _Backward(torch.autograd.Function):
 
 _library.impl("forward", lambda *arguments: tuple(passes.forward(*_read_call(arguments))), "CPU")
 _library.impl("backward", _run_backward, "CPU")
-_library.impl("forward", _Forward.apply, "Autograd")
+_library.impl("forward", _forward_with_autograd, "Autograd")
 _library.impl("backward", _Backward.apply, "Autograd")
 
 

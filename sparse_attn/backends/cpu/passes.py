@@ -96,7 +96,15 @@ def unpack_edges(words: Tensor, keys: int) -> Tensor:
     return (words[..., None] & bits).bool().flatten(-2)[..., :keys].contiguous()
 
 
-def _run(direction: str, x: Operands, options: Options, edges: Tensor | None, results: ForwardResult | Gradients, /, **read: Tensor | None) -> bool:
+def _run(
+    direction: str,
+    x: Operands,
+    options: Options,
+    edges: Tensor | None,
+    results: ForwardResult | Gradients,
+    /,
+    **read: Tensor | None,
+) -> bool:
     """Fills `results`. Returns False if float64 might do better."""
     if 0 in x.q.shape[:3] or x.k.shape[2] == 0:
         for tensor in results:
@@ -120,5 +128,7 @@ def _laid_out_like(tensor: Tensor, width: int) -> Tensor:
     batch, heads, tokens, _ = tensor.shape
     row = max(width, 1)
     if tensor.stride(1) < tensor.stride(2):
-        return tensor.new_empty_strided((batch, heads, tokens, width), (tokens * heads * row, row, heads * row, 1))
+        return tensor.new_empty_strided(
+            (batch, heads, tokens, width), (tokens * heads * row, row, heads * row, 1)
+        )
     return tensor.new_empty(batch, heads, tokens, width)
