@@ -1,0 +1,1 @@
+"""Benchmarks. `pytest bench` runs them; docs/benchmarks.md explains the method."""

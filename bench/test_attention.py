@@ -1,0 +1,98 @@
+"""Times the operator in float32, with sampled edges, a path vector and the penalty."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from sparse_attn import sparse_attention
+
+from .contenders import CONTENDERS, Contender, plain
+from .memory import peak_mebibytes
+
+Shape = tuple[int, int, int, int]  # B, H, N, D
+
+SHAPES = {
+    "main": [(2048, 1, 11, 32), (512, 4, 16, 16), (64, 4, 64, 32), (8, 4, 512, 64), (1, 4, 2048, 64)],
+    # Near the main ones, with no size a multiple of a vector's width.
+    "odd": [(2039, 1, 13, 31), (509, 3, 17, 17), (63, 5, 67, 33), (7, 5, 509, 63), (1, 3, 2053, 65)],
+}
+# Forward multiplies q·k and weights·v. Backward redoes q·k, and needs four more.
+PRODUCTS = {"forward": 2, "both": 7}
+TURNS = 5
+
+
+def case(kind: str, shape: Shape) -> Any:
+    return pytest.param(shape, id=f"{kind}-{'x'.join(map(str, shape))}")
+
+
+every_shape = pytest.mark.parametrize("shape", [case(kind, s) for kind in SHAPES for s in SHAPES[kind]])
+every_pass = pytest.mark.parametrize("passes", PRODUCTS)
+
+
+def make_inputs(shape: Shape) -> list[Tensor]:
+    """The logits have unit variance, so half of the edges are drawn and nothing is subnormal."""
+    torch.manual_seed(0)
+    batch, _, tokens, depth = shape
+    q, k = (torch.randn(shape) * depth**-0.25 for _ in range(2))
+    return [x.requires_grad_() for x in (q, k, torch.randn(shape), torch.ones(batch, tokens, 1))]
+
+
+def make_step(contender: Contender, inputs: list[Tensor], passes: str) -> Callable[[], object]:
+    if passes == "forward":
+        return torch.no_grad()(lambda: contender(*inputs))
+    upstream = [torch.randn(result.shape) for result in contender(*inputs)]
+    return lambda: torch.autograd.grad(contender(*inputs), inputs, upstream, allow_unused=True)
+
+
+@torch.no_grad()
+def check_against_plain(inputs: list[Tensor]) -> None:
+    q, k, v, paths = inputs
+    *results, edges = sparse_attention(q, k, v, paths=paths, return_edges=True, backend="cpu")
+    torch.testing.assert_close(tuple(results), plain(q, k, v, paths, edges), rtol=1e-4, atol=1e-5)
+
+
+def measure(benchmark: Any, step: Callable[[], object], first: bool, **labels: object) -> None:
+    benchmark.extra_info.update(labels)
+    if first:
+        step()
+        benchmark.extra_info["mebibytes"] = peak_mebibytes(step)
+    benchmark(step)  # It calibrates with an untimed call, which also warms the allocator and the caches.
+
+
+@functools.lru_cache(maxsize=1)
+def prepare(shape: Shape, passes: str) -> Callable[[str], Callable[[], object]]:
+    """Shares the inputs and the compiled code between the turns of one case."""
+    inputs = make_inputs(shape)
+    check_against_plain(inputs)
+    return functools.cache(lambda name: make_step(CONTENDERS[name](), inputs, passes))
+
+
+# The contenders take turns, so that a drift in the machine's speed falls on all of them.
+@pytest.mark.benchmark(max_time=0.1, min_rounds=1)
+@pytest.mark.parametrize(
+    ("turn", "name"),
+    [(turn, name) for turn in range(TURNS) for name in CONTENDERS if turn < 1 or name != "reference"],
+)
+@every_pass
+@every_shape
+def test_attention(benchmark: Any, shape: Shape, passes: str, turn: int, name: str) -> None:
+    measure(benchmark, prepare(shape, passes)(name), turn == 0, shape=shape, passes=passes, name=name)
+
+
+def test_long_sequence(benchmark: Any) -> None:
+    """One N × N matrix of this shape would take 512 MiB."""
+    shape = (1, 2, 8192, 32)
+    step = make_step(CONTENDERS["fused"](), make_inputs(shape), "both")
+    measure(benchmark, step, True, shape=shape, passes="both", name="fused")
+
+
+def test_matrix_product(benchmark: Any) -> None:
+    """The rate that sets the floor."""
+    size = 1536
+    a, b, c = torch.randn(3, size, size)
+    benchmark.extra_info["flop"] = 2 * size**3
+    benchmark(torch.mm, a, b, out=c)
