@@ -186,7 +186,8 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
             add_zero_attn=bool(self.add_zero_attn),
         )
         seed = _seed_for_this_rank(q.device) if options.gates == "sample" or options.dropout_p > 0 else None
-        return Operands(q, k, v, None, self.gate_bias, mask, None, seed), options
+        # A copy, since the buffer may be annealed in place before backward runs.
+        return Operands(q, k, v, None, self.gate_bias.clone(), mask, None, seed), options
 
     def _check_tokens(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         def check(name: str, tensor: Tensor, batch: int | None, tokens: int | None, width: int) -> None:

@@ -58,7 +58,7 @@ class SparseTransformer(nn.Module):
         dim_feedforward: The MLP's hidden width, 4 × embed_dim by default.
         dropout: On the attention weights and on both residual branches.
 
-    The other arguments go to each `SparseCausalAttention`. Assigning to `gate_bias` or `gates` sets all layers.
+    The other arguments go to each `SparseCausalAttention`. Assign to `gate_bias` or `gates` to set them all.
     """
 
     def __init__(

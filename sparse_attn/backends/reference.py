@@ -13,12 +13,13 @@ FORBIDDING_MASK = -9984.0  # -1e4, rounded to bfloat16
 PENALTY_KNEE = 20.0
 
 
-def attend(operands: Operands, options: Options, edges: Tensor | None = None) -> AttentionResult:
-    """`edges`, if given, replace the gates' own decisions."""
+def attend(operands: Operands, options: Options) -> AttentionResult:
     dtype = operands.q.dtype
+    if _can_look_at(operands.q) and operands.gate_bias.isnan().any():
+        raise ValueError("gate_bias is NaN")
     sums = accumulation_dtype(dtype)
     with _without_autocast(operands.q):
-        out, paths, penalty, edges = _attend(operands.to(_working_dtype(operands, options)), options, edges)
+        out, paths, penalty, edges = _attend(operands.to(_working_dtype(operands, options)), options)
     return AttentionResult(
         out.to(dtype),
         None if paths is None else paths.to(sums),
@@ -27,13 +28,12 @@ def attend(operands: Operands, options: Options, edges: Tensor | None = None) ->
     )
 
 
-def _attend(x: Operands, options: Options, edges: Tensor | None) -> AttentionResult:
+def _attend(x: Operands, options: Options) -> AttentionResult:
     product = x.q @ x.k.mT
     allowed = allowed_pairs(x, options)
     logit = options.gate_scale * product
     gate = logit + x.gate_bias[:, None, None]
-    if edges is None:
-        edges = allowed & _decide(gate, x.seed, options)
+    edges = allowed & _decide(gate, x.seed, options)
 
     score = _score(product, x.attn_mask, allowed, options)
     share, log_denominator = _softmax(score, edges if options.normalize == "kept" else allowed, options)
@@ -132,12 +132,14 @@ def _penalty(logit: Tensor, allowed: Tensor) -> Tensor:
     return torch.where(allowed, terms / count, 0).sum((1, 2, 3))
 
 
-def _working_dtype(x: Operands, options: Options) -> torch.dtype:
-    """Float32 at least, and float64 for inputs whose products could overflow it.
+def _can_look_at(x: Tensor) -> bool:
+    """Looking at values would stall a GPU and cannot be traced, so only eager calls on the CPU do."""
+    return x.is_cpu and not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
 
-    Looking at values would stall a GPU and cannot be traced, so only eager calls on the CPU do.
-    """
-    if x.q.is_cpu and not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
+
+def _working_dtype(x: Operands, options: Options) -> torch.dtype:
+    """Float32 at least, and float64 for inputs whose products could overflow it."""
+    if _can_look_at(x.q):
         size = max(1, abs(options.scale), abs(options.gate_scale))
         tensors = [x.q, x.k, x.v] if x.paths is None else [x.q, x.k, x.v, x.paths]
         if any((tensor.detach().float().abs() > 1e10 / size).any() for tensor in tensors):

@@ -1,6 +1,7 @@
 """The fused C++ back end."""
 
 import torch
+from torch.autograd import forward_ad
 
 from sparse_attn._call import AttentionResult, Operands, Options, accumulation_dtype
 from sparse_attn.backends.cpu import extension, ops, passes
@@ -20,6 +21,8 @@ def refusal(x: Operands) -> str | None:
         return "attn_mask needs a gradient"
     if torch._C._are_functorch_transforms_active():
         return "it runs under torch.func"
+    if forward_ad._current_level >= 0:
+        return "it runs under forward-mode differentiation"
     return None
 
 

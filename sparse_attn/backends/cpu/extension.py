@@ -15,7 +15,7 @@ INSTRUCTION_SETS: list[str] = []
 
 
 def _import_extension() -> Any:
-    """Run from a source checkout, Python finds the sources first. `pip install .` put the module elsewhere."""
+    """In a source checkout Python finds the sources first, but `pip install .` put the module elsewhere."""
     package = sys.modules["sparse_attn"]
     if Path(package.__path__[0]).with_name("csrc").is_dir():
         package.__path__ = pkgutil.extend_path(package.__path__, package.__name__)

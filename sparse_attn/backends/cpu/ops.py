@@ -4,7 +4,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from sparse_attn._call import Operands, Options
 from sparse_attn.backends.cpu import passes
@@ -33,7 +32,7 @@ def _read_call(arguments: tuple) -> tuple[Operands, Options]:
 
 
 def _unobserved(*tensors: Tensor | None) -> bool:
-    """Whether nothing traces or wraps this call. It can then skip the dispatcher, which outlasts a small kernel."""
+    """Whether nothing traces or wraps this call, so that it can skip the slow trip through the dispatcher."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
         return False
     return all(x is None or (type(x) in (Tensor, nn.Parameter) and not x.is_neg()) for x in tensors)
@@ -43,7 +42,7 @@ def run(operands: Operands, options: Options) -> ForwardResult:
     """The forward pass, recorded for autograd."""
     if not _unobserved(*operands):
         return ForwardResult(*forward(*operands, *options))
-    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+    if torch.is_grad_enabled():
         return ForwardResult(*_Forward.apply(*operands, options, True))
     return passes.forward(operands, options)
 

@@ -1,0 +1,138 @@
+// Runs each float kernel on random calls, in buffers of exactly the needed size, and compares it with the
+// float64 kernel. It needs no Python, so it runs under sanitizers and emulators.
+//
+//   driver CALLS [wide]     `wide` also runs the avx512 target, for a build that made it from AVX2
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <memory>
+#include <random>
+#include <string>
+
+#include "../../csrc/cpu/kernel.h"
+
+using namespace sparse_attn;
+
+using Results = std::map<std::string, std::vector<double>>;
+
+// Equal seeds make equal calls, whatever Real is.
+template <class Real>
+class RandomCall {
+ public:
+  explicit RandomCall(unsigned seed) : random_(seed) {
+    const Index tokens = std::array<Index, 4>{8, 32, 100, 300}[seed % 4], problems = tokens > 32 ? 2 : 7;
+    const Shape s = inputs_.shape = {pick(problems), pick(3), pick(tokens), pick(tokens), pick(37), pick(20), pick(6)};
+    inputs_.options = {coin(), pick(9) - 1, coin() ? 0.25 : 0, 0.5, 0.75, Gates(pick(3) - 1), coin(), coin(), coin(), seed};
+    inputs_.q = input<Real>({s.batch, s.heads, s.queries, s.depth});
+    inputs_.k = input<Real>({s.batch, s.heads, s.keys, s.depth});
+    inputs_.v = input<Real>({s.batch, s.heads, s.keys, s.value_depth});
+    inputs_.paths = input<Real>({s.batch, 1, s.keys, s.path_columns});
+    inputs_.gate_bias = input<Real>({1, s.heads, 1, 1});
+    if (coin()) inputs_.query_mask = input<std::uint8_t>({s.batch, 1, s.queries, 1});
+    if (coin()) inputs_.bool_mask = input<std::uint8_t>({s.batch, 1, coin() ? s.queries : 1, s.keys});
+    else if (coin()) inputs_.additive_mask = input<Real>({1, s.heads, s.queries, coin() ? s.keys : 1});
+  }
+
+  // Empty `edges` are filled with the kernel's own. Others are imposed on it.
+  Results run(const Kernel<Real>& kernel, Layout layout, std::vector<std::uint32_t>& edges) {
+    const Shape s = inputs_.shape;
+    const Sizes words = {s.batch, s.heads, s.queries, (s.keys + kKeysPerWord - 1) / kKeysPerWord};
+    const bool given = !edges.empty(), redraw = coin();
+    edges.resize(count(words));
+    Forward<Real> f;
+    Backward<Real> b;
+    static_cast<Inputs<Real>&>(f) = static_cast<Inputs<Real>&>(b) = inputs_;
+    if (given) f.given_edges = view<const std::uint32_t>(edges.data(), words);
+    else f.edges = view(edges.data(), words);
+    if (given || !redraw) b.given_edges = view<const std::uint32_t>(edges.data(), words);
+
+    b.out = output(f.out, "out", {s.batch, s.heads, s.queries, s.value_depth});
+    b.softmax = output(f.softmax, "softmax", {s.batch, s.heads, s.queries, 2});
+    b.pair_count = output(f.pair_count, "pair_count", {s.batch, 1, 1, 1});
+    output(f.paths_out, "paths", {s.batch, 1, s.queries, s.path_columns});
+    output(f.penalty, "penalty", {s.batch, 1, 1, 1});
+    b.out_grad = input<Real>({s.batch, s.heads, s.queries, s.value_depth});
+    b.paths_out_grad = input<Real>({s.batch, 1, s.queries, s.path_columns});
+    b.penalty_grad = input<Real>({s.batch, 1, 1, 1});
+    output(b.q_grad, "q_grad", {s.batch, s.heads, s.queries, s.depth});
+    output(b.k_grad, "k_grad", {s.batch, s.heads, s.keys, s.depth});
+    output(b.v_grad, "v_grad", {s.batch, s.heads, s.keys, s.value_depth});
+    output(b.paths_grad, "paths_grad", {s.batch, 1, s.keys, s.path_columns});
+    output(b.gate_bias_grad, "gate_bias_grad", {1, s.heads, 1, 1});
+    if (!kernel.forward(f, layout, 2) || !kernel.backward(b, layout, 2)) std::abort();
+
+    Results results;
+    for (const auto& [name, values] : outputs_) results[name].assign(values.begin(), values.end());
+    return results;
+  }
+
+ private:
+  using Sizes = std::array<Index, 4>;
+
+  Index pick(Index most) { return 1 + static_cast<Index>(random_()) % most; }
+  bool coin() { return pick(2) == 1; }
+  static std::size_t count(Sizes n) { return static_cast<std::size_t>(n[0] * n[1] * n[2] * n[3]); }
+
+  template <class T>
+  static View<T> view(T* data, Sizes sizes, bool transposed = false) {
+    View<T> result{data};
+    Index stride = 1;
+    for (const int axis : transposed ? std::array{2, 3, 0, 1} : std::array{3, 2, 1, 0})
+      result.stride[axis] = sizes[axis] == 1 ? 0 : stride, stride *= sizes[axis];
+    return result;
+  }
+
+  template <class T>
+  View<const T> input(Sizes sizes) {
+    const auto values = std::make_shared<std::vector<T>>(count(sizes));
+    for (T& x : *values) x = static_cast<T>(sizeof(T) == 1 ? pick(4) > 1 : static_cast<double>(pick(2047) - 1024) / 1024);
+    memory_.push_back(values);
+    return view<const T>(values->data(), sizes, pick(4) == 1);
+  }
+
+  View<const Real> output(View<Real>& target, const char* name, Sizes sizes) {
+    Real* data = (outputs_[name] = std::vector<Real>(count(sizes), NAN)).data();
+    target = view(data, sizes);
+    return view<const Real>(data, sizes);
+  }
+
+  std::mt19937 random_;
+  Inputs<Real> inputs_;
+  std::vector<std::shared_ptr<void>> memory_;
+  std::map<std::string, std::vector<Real>> outputs_;
+};
+
+bool agrees(const Kernel<float>& kernel, unsigned seed) {
+  const Layout layout = seed % 8 < 4 ? Layout::kTiny : Layout::kTiled;
+  std::vector<std::uint32_t> edges, exact_edges;
+  const Results found = RandomCall<float>(seed).run(kernel, layout, edges);
+  RandomCall<double>(seed).run(float64::kernel, layout, exact_edges);
+  int flipped = 0;
+  for (std::size_t n = 0; n < edges.size(); ++n) flipped += __builtin_popcount(edges[n] ^ exact_edges[n]);
+  if (flipped > 1) return std::printf("%s, call %u: %d edges differ\n", kernel.name, seed, flipped), false;
+
+  for (const auto& [name, exact] : RandomCall<double>(seed).run(float64::kernel, layout, edges)) {
+    double largest = 1;
+    for (const double x : exact) largest = std::isfinite(x) ? std::max(largest, std::abs(x)) : largest;
+    for (std::size_t n = 0; n < exact.size(); ++n)
+      if (const double x = found.at(name)[n]; x != exact[n] && !(std::abs(x - exact[n]) <= 2e-5 * largest))
+        return std::printf("%s, call %u: %s is %g, not %g\n", kernel.name, seed, name.c_str(), x, exact[n]), false;
+  }
+  return true;
+}
+
+int main(int count, char** arguments) {
+  std::vector<const Kernel<float>*> kernels = usable_kernels();
+#ifdef __x86_64__
+  if (count > 2) kernels.insert(kernels.begin(), &avx512::kernel);
+#endif
+  const unsigned calls = count > 1 ? static_cast<unsigned>(std::atoi(arguments[1])) : 1;
+  for (const Kernel<float>* kernel : kernels) {
+    for (unsigned seed = 0; seed < calls; ++seed)
+      if (!agrees(*kernel, seed)) return 1;
+    std::printf("%s\n", kernel->name);
+  }
+}

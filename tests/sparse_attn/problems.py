@@ -1,0 +1,97 @@
+"""Random calls of the operator, and the one check of their results."""
+
+from unittest import mock
+
+import torch
+
+from sparse_attn import sparse_attention
+from sparse_attn.backends import philox, reference
+from sparse_attn.backends.cpu import extension
+
+DIFFERENTIABLE = ("q", "k", "v", "paths", "gate_bias")
+
+
+def make_problem(
+    batch=2, heads=3, queries=7, keys=None, depth=8, value_depth=None, columns=2, dtype=torch.float32
+):
+    keys = queries if keys is None else keys
+    sums = torch.float64 if dtype == torch.float64 else torch.float32
+    spread = max(depth, 1) ** -0.25
+    return {
+        "q": (torch.randn(batch, heads, queries, depth) * spread).to(dtype),
+        "k": (torch.randn(batch, heads, keys, depth) * spread).to(dtype),
+        "v": torch.randn(batch, heads, keys, depth if value_depth is None else value_depth).to(dtype),
+        "paths": torch.rand(batch, keys, columns).to(sums),
+        "gate_bias": torch.randn(heads).to(sums),
+    }
+
+
+def differentiate(call, upstream=None):
+    """Returns the results and gradients by name, and the upstream gradients that it used."""
+    leaves = {
+        name: call[name].detach().requires_grad_()
+        for name in DIFFERENTIABLE
+        if torch.is_tensor(call.get(name))
+    }
+    result = sparse_attention(**{**call, **leaves})
+    outputs = {name: part for name, part in result._asdict().items() if part is not None and name != "edges"}
+    if upstream is None:
+        upstream = {name: torch.randn(part.shape).to(part.dtype) for name, part in outputs.items()}
+    gradients = torch.autograd.grad(
+        [outputs[name] for name in upstream],
+        list(leaves.values()),
+        [grad.to(outputs[name].dtype) for name, grad in upstream.items()],
+        materialize_grads=True,
+    )
+    found = {name: part.detach() for name, part in outputs.items()}
+    return {
+        **found,
+        **{f"d{n}": g for n, g in zip(leaves, gradients, strict=True)},
+        "edges": result.edges,
+    }, upstream
+
+
+def in_float64(call):
+    return {n: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for n, x in call.items()}
+
+
+def reference_given(edges, call, upstream):
+    with mock.patch.object(reference, "_decide", lambda *_: edges):
+        return differentiate({**call, "backend": "reference"}, upstream)[0]
+
+
+def check_edges(edges, call):
+    """An edge may differ from the float64 reference's only where its gate is within rounding of the draw."""
+    exact = in_float64(call)
+    differs = edges != sparse_attention(**{**exact, "backend": "reference"}).edges
+    if not differs.any():
+        return
+    bias = torch.as_tensor(exact.get("gate_bias", 0.0)).reshape(-1, 1, 1)
+    gate = exact.get("gate_scale", 1) * exact["q"] @ exact["k"].mT + bias
+    level = 0.5
+    if call.get("gates", "sample") == "sample":
+        level = philox.uniforms(torch.tensor(call["seed"]), 0, gate.shape, call.get("query_offset", 0))
+    assert (gate.sigmoid() - level).abs()[differs].max() < 2e-6
+
+
+def check(call, upstream=None, overflows=False):
+    """Given the edges, the error is at most twice that of plain PyTorch (gradients: three times), plus a floor."""
+    call = {"seed": 7, **call, "return_edges": True}
+    found, upstream = differentiate(call, upstream)
+    assert overflows or not extension.run.overflows
+    edges = found.pop("edges")
+    check_edges(edges, call)
+    exact, plain = (reference_given(edges, given, upstream) for given in (in_float64(call), call))
+    for name, value in found.items():
+        assert (value.shape, value.dtype) == (plain[name].shape, plain[name].dtype), name
+        if value.numel() == 0:
+            continue
+        # The floor is a few roundings of the largest value, or of 1 where terms of that size cancel.
+        # The bias's gradient is one sum over every pair, whose rounding errors add up like a random walk.
+        terms = edges[:, 0].numel() ** 0.5 if name == "dgate_bias" else 1
+        roundings = 1 if value.element_size() == 2 else 8 if value.dtype == torch.float32 else 64
+        floor = roundings * torch.finfo(value.dtype).eps * max(exact[name].abs().max(), terms)
+        limit = (3 if name.startswith("d") else 2) * (plain[name] - exact[name]).abs().max() + floor
+        error = (value - exact[name]).abs().max()
+        assert error <= limit, f"{name} is off by {error:.3g}, above {limit:.3g}"
+    return {**found, "edges": edges}

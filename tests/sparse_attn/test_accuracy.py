@@ -1,0 +1,150 @@
+"""The fused kernels against float64, and against PyTorch's own attention."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
+
+from sparse_attn import sparse_attention
+from sparse_attn.backends import cpu
+
+from .problems import check, differentiate, make_problem
+
+OPTIONS = [
+    {},
+    {"gates": "threshold"},
+    {"gates": "open"},
+    {"normalize": "all"},
+    {"normalize": "all", "dropout_p": 0.3, "add_zero_attn": True},
+    {"straight_through": False},
+    {"straight_through": False, "penalty": False, "paths": None},
+    {"add_zero_attn": True},
+    {"dropout_p": 0.3},
+    {"dropout_p": 1.0},
+    {"is_causal": True},
+    {"is_causal": True, "query_offset": 5},
+    {"scale": -0.4, "gate_scale": 2.5, "gate_bias": -1.0},
+    {"gate_scale": 0.0, "seed": -(2**63)},
+]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("size", [(19, 1, 11, 9), (1, 2, 131, 70)], ids=["partial vector", "tiles"])
+def test_options(kernel, size, options):
+    check({**make_problem(*size), **options, "backend": kernel})
+
+
+@pytest.mark.parametrize("depth", [0, 1, 3, 8, 17, 96, 256])
+def test_depths(kernel, depth):
+    check({**make_problem(depth=depth, value_depth=depth + 2, columns=depth), "backend": kernel})
+
+
+# Around a vector, a word of keys, a tile, and a tile with its spare rows.
+@pytest.mark.parametrize("tokens", [1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 96, 97, 161])
+def test_lengths(kernel, tokens):
+    check({**make_problem(1, 2, tokens), "backend": kernel})
+
+
+@pytest.mark.parametrize("size", [(0, 2, 3, 3), (2, 0, 3, 3), (2, 2, 0, 3), (2, 2, 3, 0)], ids=str)
+def test_no_pairs(backend, size):
+    found, _ = differentiate({**make_problem(*size), "backend": backend, "return_edges": True})
+    assert found["out"].shape == (*size[:3], 8)
+    assert found["edges"].shape == size
+    assert not any(value.any() for value in found.values())
+
+
+def test_batch_past_16_bits(kernel):
+    check({**make_problem(70_000, 1, 2, depth=1, columns=1), "backend": kernel})
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_one_long_problem_split_between_threads(kernel, is_causal):
+    check({**make_problem(1, 1, 420, 530), "is_causal": is_causal, "backend": kernel})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("tokens", [9, 70])
+def test_dtypes(kernel, dtype, tokens):
+    check({**make_problem(queries=tokens, dtype=dtype), "dropout_p": 0.1, "backend": kernel})
+
+
+@pytest.mark.parametrize("gates", ["sample", "threshold"])
+def test_backward_redraws_the_edges_that_it_did_not_keep(kernel, gates, monkeypatch):
+    call = {**make_problem(3, 2, 30), "gates": gates, "seed": 1, "backend": kernel}
+    kept, upstream = differentiate(call)
+    monkeypatch.setattr(cpu, "MOST_KEYS_TO_KEEP_EDGES", 0)
+    torch.testing.assert_close(differentiate(call, upstream)[0], kept, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("used", ["out", "paths", "logit_penalty"])
+def test_one_upstream_gradient_with_stride_zero(kernel, used):
+    shape = {"out": (2, 3, 7, 8), "paths": (2, 7, 2), "logit_penalty": (2,)}[used]
+    check({**make_problem(), "backend": kernel}, {used: torch.ones(()).expand(shape)})
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "bool", "additive"])
+@pytest.mark.parametrize("tokens", [12, 100])
+def test_open_gates_equal_pytorch(backend, mask, tokens):
+    inputs = [x.requires_grad_() for x in list(make_problem(queries=tokens).values())[:3]]
+    options = {
+        "none": {},
+        "causal": {"is_causal": True},
+        "bool": {"attn_mask": (torch.rand(2, 1, tokens, tokens) < 0.5) | torch.eye(tokens).bool()},
+        "additive": {"attn_mask": torch.randn(3, tokens, tokens), "scale": 0.9},
+    }[mask]
+    found = sparse_attention(*inputs, gates="open", backend=backend, **options).out
+    expected = scaled_dot_product_attention(*inputs, **options)
+    torch.testing.assert_close(found, expected)
+    upstream = torch.randn_like(found)
+    torch.testing.assert_close(*(torch.autograd.grad(out, inputs, upstream) for out in (found, expected)))
+
+
+def test_paths_from_the_identity_are_the_edges(backend):
+    call = {**make_problem(queries=40), "paths": torch.eye(40).expand(2, -1, -1)}
+    result = sparse_attention(**call, return_edges=True, backend=backend)
+    assert torch.equal(result.paths, result.edges.sum(1).float())
+
+
+@st.composite
+def restrided(draw, tensor):
+    """A tensor of the same shape that is permuted in memory, sliced or expanded."""
+    kind = draw(st.sampled_from(["contiguous", "permuted", "sliced", "expanded"]))
+    axis = draw(st.integers(0, tensor.ndim - 1))
+    if kind == "permuted":
+        order = draw(st.permutations(range(tensor.ndim)))
+        return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+    if kind == "sliced":
+        return tensor.repeat_interleave(2, axis)[(slice(None),) * axis + (slice(1, None, 2),)]
+    return tensor.narrow(axis, 0, 1).expand_as(tensor) if kind == "expanded" else tensor
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_any_shape_stride_and_option(kernel, data):
+    draw = data.draw
+    torch.manual_seed(draw(st.integers(0, 999)))
+    tokens, widths = st.integers(1, draw(st.sampled_from([32, 140]))), st.integers(1, 20)
+    pairs = [draw(st.integers(1, 6)), draw(st.integers(1, 4)), draw(tokens), draw(tokens)]
+    call = make_problem(*pairs, draw(widths), draw(widths), draw(widths))
+    mask_shape = [draw(st.sampled_from([1, size])) for size in pairs][draw(st.integers(0, 3)) :]
+    allowed = torch.rand(mask_shape) < draw(st.sampled_from([0.1, 0.8]))
+    additive = torch.randn(mask_shape).masked_fill(~allowed, draw(st.sampled_from([-1e4, -torch.inf])))
+    call["attn_mask"] = [None, allowed, additive][draw(st.integers(0, 2))]
+    call["query_mask"] = torch.rand(pairs[0], pairs[2]) < 0.7 if draw(st.booleans()) else None
+    call = {name: None if x is None else draw(restrided(x)) for name, x in call.items()}
+    flags = {
+        name: draw(st.booleans()) for name in ("is_causal", "straight_through", "add_zero_attn", "penalty")
+    }
+    check(
+        {
+            **call,
+            **flags,
+            "backend": kernel,
+            "gates": draw(st.sampled_from(["sample", "threshold", "open"])),
+            "normalize": draw(st.sampled_from(["kept", "all"])),
+            "dropout_p": draw(st.sampled_from([0.0, 0.4])),
+            "query_offset": draw(st.sampled_from([0, 3, 40, 2**31 - 200])),
+            "seed": draw(st.integers(-(2**63), 2**63 - 1)),
+        }
+    )
