@@ -35,7 +35,7 @@ def dense(q: Tensor, k: Tensor, v: Tensor, paths: Tensor) -> tuple[Tensor, ...]:
 
 
 def compiled() -> Contender:
-    torch.compiler.reset()  # Every shape gets code of its own, and none counts towards the limit on recompiles.
+    torch.compiler.reset()  # Each shape gets its own code, outside the limit on recompiles.
     return torch.compile(plain, dynamic=False, fullgraph=True)
 
 

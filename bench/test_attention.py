@@ -60,6 +60,9 @@ def measure(benchmark: Any, step: Callable[[], object], first: bool, **labels: o
     if first:
         step()
         benchmark.extra_info["mebibytes"] = peak_mebibytes(step)
+    if labels["name"] == "reference":  # It is no rival, and takes up to ten seconds a call.
+        benchmark.pedantic(step, rounds=1)
+        return
     benchmark(step)  # It calibrates with an untimed call, which also warms the allocator and the caches.
 
 

@@ -19,7 +19,7 @@ from torch.nn import functional as F
 
 from sparse_attn import LossConstraint, SparseTransformer, TransformerResult
 
-WIDTH, BATCH, LOGIT_WEIGHT = 32, 128, 1e-4
+WIDTH, BATCH, LOGIT_WEIGHT, OPEN_BIAS = 32, 128, 1e-4, 4.0
 
 
 class Predictor(nn.Module):
@@ -29,7 +29,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.read = nn.Parameter(torch.randn(channels, history, WIDTH) * 0.5)
         self.identity = nn.Parameter(torch.randn(channels, WIDTH))
-        self.stack = SparseTransformer(WIDTH, 1, 1, gate_scale=WIDTH**-0.5, add_zero_attn=True, backend="cpu")
+        self.stack = SparseTransformer(WIDTH, 1, 1, gate_scale=0.5, add_zero_attn=True, backend="cpu")
         self.write = nn.Parameter(torch.zeros(channels, WIDTH))
 
     def forward(self, past: Tensor, matrix: bool = False) -> tuple[Tensor, TransformerResult]:
@@ -39,7 +39,7 @@ class Predictor(nn.Module):
 
 
 def cut_windows(trials: list[Tensor], history: int) -> tuple[Tensor, Tensor]:
-    """Returns the past [window, channel, history], as the last frame and its differences, and the next change."""
+    """Returns the past [window, channel, history], as last frame and differences, and the next change."""
     frames = torch.cat([trial.unfold(0, history + 1, 1) for trial in trials])
     changes = frames.diff(dim=-1)
     return torch.cat([frames[..., -2:-1], changes[..., :-1]], -1), changes[..., -1]
@@ -53,24 +53,28 @@ def split(trials: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def train(model: Predictor, past: Tensor, change: Tensor, steps: int, slack: float) -> None:
-    """Fits with every edge open, then prunes while the error stays within `slack` times what that reached."""
+    """Fits with no edge, then with all, then prunes until `slack` of what the edges gained is lost."""
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps)
-    constraint, average, dense_steps = None, 1.0, steps // 4
-    model.stack.gate_bias = 4
+    opening, pruning = steps // 10, steps // 3
+    constraint, average, alone = None, 1.0, 1.0
+    model.stack.gate_bias = -torch.inf
     with Progress(*Progress.get_default_columns(), TextColumn("{task.fields[status]}")) as progress:
         task = progress.add_task("Fitting", total=steps, status="")
         for step in range(steps):
-            if step == dense_steps:
-                constraint = LossConstraint(slack * average, multiplier=300 / average, rate=0.05)
+            if step == opening:
+                alone, model.stack.gate_bias = average, OPEN_BIAS
+            if step == pruning:
+                target = average + slack * max(alone - average, 0.01 * average)
+                constraint = LossConstraint(target, multiplier=300 / average, rate=0.1)
                 progress.update(task, description="Pruning")
             rows = torch.randint(len(past), (BATCH,))
             prediction, result = model(past[rows])
             error = F.huber_loss(prediction, change[rows])  # A glitch in a recording must not set the target.
             loss = error + LOGIT_WEIGHT * result.logit_loss
-            average += 0.02 * (loss.item() - average)
+            average += 0.01 * (loss.item() - average)
             if constraint is not None:
-                model.stack.gate_bias = max(0, 4 * (2 - step / dense_steps))
+                model.stack.gate_bias = max(0, OPEN_BIAS * (2 - step / pruning))
                 # Dividing by λ changes no gradient's direction, and keeps its size steady for Adam.
                 loss = constraint(result.path_loss, loss) / constraint.multiplier
             optimizer.zero_grad()
@@ -115,9 +119,9 @@ def run(data: Recordings, history: int, steps: int, slack: float, output: Path) 
     summary = f"{frequency.sum():.1f} of {possible} possible edges in an average frame"
     print(f"Held-out squared error: {ratio:.3f} times that of repeating the last frame.\nGraph: {summary}.")
     if data.graph is not None:
-        found = frequency > 0.5
+        found = frequency > 0.1  # A gate closes wherever its source is too small to matter.
         true, false = int((found & data.graph).sum()), int((found & ~data.graph).sum())
-        print(f"Found {true} of the {int(data.graph.sum())} true edges, and {false} false ones.")
+        print(f"In over 10% of frames: {true} of the {int(data.graph.sum())} true edges, {false} false ones.")
     draw(frequency, data, summary, output)
     print(f"Wrote {output}")
 
@@ -131,12 +135,12 @@ def main() -> None:
         "-o", "--output", type=Path, default=Path("graph.png"), help="the picture (graph.png)"
     )
     parser.add_argument("--history", type=int, default=1, help="frames that a token holds (1)")
-    parser.add_argument("--steps", type=int, default=4000, help="training steps (4000)")
-    parser.add_argument("--slack", type=float, default=1.3, help="error allowed, relative to all edges (1.3)")
+    parser.add_argument("--steps", type=int, default=5000, help="training steps (5000)")
+    parser.add_argument("--slack", type=float, default=0.05, help="share of the gain to give up (0.05)")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    if arguments.history < 1 or arguments.steps < 4 or not 1 <= arguments.slack < 1e6:
-        parser.error("--history and --slack must be at least 1, and --steps at least 4")
+    if arguments.history < 1 or arguments.steps < 10 or not 0 <= arguments.slack <= 1:
+        parser.error("--history must be at least 1, --steps at least 10, and --slack between 0 and 1")
     if arguments.output.suffix not in (".png", ".pdf", ".svg") or not arguments.output.parent.is_dir():
         parser.error("--output must be a .png, .pdf or .svg file in a folder that exists")
     torch.manual_seed(arguments.seed)

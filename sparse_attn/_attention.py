@@ -31,9 +31,10 @@ def sparse_attention(
     return_edges: bool = False,
     backend: str = "auto",
 ) -> AttentionResult:
-    """Attention over a random graph, in which query i reads key j with probability σ(gate_scale·q_i·k_j + gate_bias).
+    """Attention over a random graph whose edge probabilities are learnt.
 
-    docs/operator.md gives the exact definition and the gradients.
+    Query i reads key j with probability σ(gate_scale·q_i·k_j + gate_bias). docs/operator.md gives the exact
+    definition and the gradients.
 
     Args:
         q: Queries [B, H, Nq, D], with any strides, in float32, bfloat16, float16 or float64.
@@ -96,7 +97,7 @@ def sparse_attention(
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """Draws outside the kernel, which stays pure: torch.compile merges identical calls of an op that draws."""
+    """Draws outside the kernel: torch.compile would merge identical calls of an op that draws."""
     return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device)
 
 

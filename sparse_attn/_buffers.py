@@ -12,7 +12,7 @@ from sparse_attn._checks import check_number
 class NumberAssignment(nn.Module):
     """Assigning a number to a buffer or parameter fills it in place.
 
-    The setting then travels with checkpoints and devices, and changing it does not make torch.compile recompile.
+    The setting then travels with checkpoints and devices, and changing it causes no recompilation.
     """
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -16,7 +16,7 @@ from sparse_attn.backends import BACKENDS, reference
 
 
 class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
-    """Multi-head attention over a learnt graph, with the arguments, call and weights of nn.MultiheadAttention.
+    """Attention over a learnt graph, with the arguments, call and weights of nn.MultiheadAttention.
 
     "Causal" refers to that graph. Autoregressive masking is the call's `is_causal`.
 
@@ -30,7 +30,7 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
         backend: As in `sparse_attention`.
     """
 
-    gate_bias: Tensor
+    gate_bias: Any  # Read as a Tensor, but may be assigned a number.
 
     def __init__(
         self,

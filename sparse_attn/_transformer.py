@@ -108,8 +108,7 @@ class SparseTransformer(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("gate_bias", "gates"):
-            for layer in self._layers():
-                setattr(layer, name, value)
+            object.__setattr__(self, name, value)  # nn.Module would keep a Parameter from the setter.
         else:
             super().__setattr__(name, value)
 
@@ -118,10 +117,20 @@ class SparseTransformer(nn.Module):
         """That of the first layer."""
         return self._layers()[0].gate_bias
 
+    @gate_bias.setter
+    def gate_bias(self, value: float | Tensor) -> None:
+        for layer in self._layers():
+            layer.gate_bias = value
+
     @property
     def gates(self) -> str | None:
         """Those of the first layer."""
         return self._layers()[0].gates
+
+    @gates.setter
+    def gates(self, value: str | None) -> None:
+        for layer in self._layers():
+            layer.gates = value
 
     def forward(
         self,

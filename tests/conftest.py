@@ -6,7 +6,12 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate], suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

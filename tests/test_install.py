@@ -13,7 +13,8 @@ PROGRAM = """
 import os, torch, crl.systems, sparse_attn
 assert sparse_attn.__file__.startswith(os.environ["EXPECTED"]), sparse_attn.__file__
 x = torch.ones(1, 1, 3, 2)
-print(sparse_attn.available_backends()[:2], sparse_attn.sparse_attention(x, x, x, gates="open").out.sum().item())
+out = sparse_attn.sparse_attention(x, x, x, gates="open").out
+print(sparse_attn.available_backends()[:2], out.sum().item())
 """
 # The other tests cover the optimised code. These are about packaging, so they compile quickly.
 QUICK = {**os.environ, "CXXFLAGS": "-O0"}

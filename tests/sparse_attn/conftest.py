@@ -31,7 +31,7 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _poison_results(monkeypatch):
-    """Fills fresh results with NaN, and watches for the rerun in float64, which would hide an unwritten one."""
+    """Fills results with NaN, and watches for the rerun in float64, which would hide an unwritten one."""
     run = extension.run
     written = {
         "forward": ("out", "paths_out", "penalty", "softmax", "pair_count"),

@@ -56,7 +56,7 @@ def in_float64(call):
 
 
 def reference_given(edges, call, upstream):
-    with mock.patch.object(reference, "_decide", lambda *_: edges):
+    with mock.patch.object(reference, "_decide", return_value=edges):
         return differentiate({**call, "backend": "reference"}, upstream)[0]
 
 
@@ -75,20 +75,23 @@ def check_edges(edges, call):
 
 
 def check(call, upstream=None, overflows=False):
-    """Given the edges, the error is at most twice that of plain PyTorch (gradients: three times), plus a floor."""
+    """Given the edges, the error is within twice that of PyTorch (gradients: three times), plus a floor."""
     call = {"seed": 7, **call, "return_edges": True}
     found, upstream = differentiate(call, upstream)
     assert overflows or not extension.run.overflows
     edges = found.pop("edges")
     check_edges(edges, call)
     exact, plain = (reference_given(edges, given, upstream) for given in (in_float64(call), call))
+    # A score's gradient is ⟨dout, m·v⟩ - ⟨dout, out⟩, which is 0 in a row with one edge. The bias's
+    # gradient is one sum over every pair, whose rounding errors add up like a random walk.
+    out_dot = max((upstream.get("out", 0) * exact["out"]).sum(-1).abs().flatten().tolist(), default=0)
+    cancelling = {"dq": out_dot, "dk": out_dot, "dgate_bias": edges[:, 0].numel() ** 0.5}
     for name, value in found.items():
         assert (value.shape, value.dtype) == (plain[name].shape, plain[name].dtype), name
         if value.numel() == 0:
             continue
-        # The floor is a few roundings of the largest value, or of 1 where terms of that size cancel.
-        # The bias's gradient is one sum over every pair, whose rounding errors add up like a random walk.
-        terms = edges[:, 0].numel() ** 0.5 if name == "dgate_bias" else 1
+        # The floor is a few roundings of the largest value, or of the terms that cancel in it.
+        terms = max(1, cancelling.get(name, 1))
         roundings = 1 if value.element_size() == 2 else 8 if value.dtype == torch.float32 else 64
         floor = roundings * torch.finfo(value.dtype).eps * max(exact[name].abs().max(), terms)
         limit = (3 if name.startswith("d") else 2) * (plain[name] - exact[name]).abs().max() + floor

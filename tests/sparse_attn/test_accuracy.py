@@ -133,6 +133,8 @@ def test_any_shape_stride_and_option(kernel, data):
     call["attn_mask"] = [None, allowed, additive][draw(st.integers(0, 2))]
     call["query_mask"] = torch.rand(pairs[0], pairs[2]) < 0.7 if draw(st.booleans()) else None
     call = {name: None if x is None else draw(restrided(x)) for name, x in call.items()}
+    # Expanded columns add up coherently. This restores logits of unit size; test_extremes has large ones.
+    call["gate_scale"] = 1 / max(1.0, (call["q"] @ call["k"].mT).square().mean().sqrt().item())
     flags = {
         name: draw(st.booleans()) for name in ("is_causal", "straight_through", "add_zero_attn", "penalty")
     }

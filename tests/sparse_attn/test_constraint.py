@@ -41,7 +41,7 @@ def test_the_multiplier_stays_within_its_limits_and_is_saved():
 
 
 def test_bad_input():
-    with pytest.raises(ValueError, match="^target "):
+    with pytest.raises(ValueError, match=r"^target "):
         LossConstraint(float("nan"))
-    with pytest.raises(ValueError, match="^other_losses .* mean"):
+    with pytest.raises(ValueError, match=r"^other_losses .* mean"):
         LossConstraint(1.0)(torch.zeros(()), torch.zeros(3))

@@ -86,7 +86,8 @@ def backward(x: Operands, options: Options, saved: Saved, upstream: Upstream) ->
         if edges is None:
             edges = forward(x, options._replace(return_edges=True)).edges
         x, options = x.to(torch.float64), options._replace(return_edges=True)
-        upstream = upstream._make(None if grad is None else grad.double() for grad in upstream)
+        optional = (upstream.paths_out_grad, upstream.penalty_grad)
+        upstream = Upstream(upstream.out_grad.double(), *(g if g is None else g.double() for g in optional))
         _copy(gradients, backward(x, options, forward(x, options, edges).saved(), upstream))
     return gradients
 
