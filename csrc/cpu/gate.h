@@ -58,15 +58,17 @@ class Gate {
     const Gate self = *this;
     BitReader is_allowed(allowed);
     Vec bias_grad = {};
+    ExpPair exps[kKeysPerWord];
+    exponentiate(products, count, exps);
     for (int j = 0; j < count; ++j) {
       const Mask counts = is_allowed.next();
       const Vec logit = products[j] * self.scale_;
-      const ExpPair e = exp_pair(clamp(logit, kLogitLimit));
+      const ExpPair e = exps[j];
       Vec logit_grad = counts ? penalty_weight * clamp(e.up - e.down, kKneeSlope) : Vec{};
       if constexpr (StraightThrough) {
         const ExpPair g = self.gate_exp(logit, e);
         // σ'(g) = 1 / (e^g + 2 + e^-g)
-        const Vec gate_grad = counts ? edge_grad[j] * reciprocal(g.up + g.down + 2) : Vec{};
+        const Vec gate_grad = counts ? divide(edge_grad[j], g.up + g.down + 2) : Vec{};
         bias_grad += gate_grad;
         logit_grad += gate_grad;
       }
@@ -76,6 +78,14 @@ class Gate {
   }
 
  private:
+  // In loops of its own: fused with what follows, the chain of dependent instructions is too long for the
+  // processor to overlap enough keys.
+  ALWAYS_INLINE void exponentiate(Column products, int count, ExpPair* exps) const {
+    const Real scale = scale_;
+    for (int j = 0; j < count; ++j) exps[j].up = clamp(products[j] * scale, kLogitLimit);
+    for (int j = 0; j < count; ++j) exps[j] = exp_pair(exps[j].up);
+  }
+
   static ALWAYS_INLINE Vec penalty_term(Vec logit, ExpPair e) {
     const Vec beyond = max(Vec{}, abs(logit) - Real(kPenaltyKnee));
     return fma(beyond, splat(kKneeSlope), min(splat(kKneeValue), e.up + e.down));
@@ -93,9 +103,11 @@ class Gate {
     BitReader is_allowed(allowed);
     Bits dropped = {}, bit = splat_bits(1);
     Vec sum = {};
+    ExpPair exps[kKeysPerWord];
+    exponentiate(products, count, exps);
     for (int j = 0; j < count; ++j, bit += bit) {
       const Vec logit = products[j] * scale_;
-      const ExpPair e = exp_pair(clamp(logit, kLogitLimit));
+      const ExpPair e = exps[j];
       if constexpr (Penalty) sum += is_allowed.next() ? penalty_term(logit, e) : Vec{};
       // u < σ(g) is u · (1 + e^-g) < 1.
       dropped |= bit & Bits(fma(uniforms[j], gate_exp(logit, e).down, uniforms[j]) >= 1);

@@ -65,6 +65,13 @@ template <int Columns = kBlockColumns, class Entry>
 void multiply(const Panel& c, Matrix<Entry> a, Matrix<Vec> b, Index rows, Index columns, Index depth,
               bool accumulate = false, Index first_column = 0) {
   Index j = first_column;
+  if constexpr (Columns == 2 && kBlockColumns == 2) {
+    // With 16 registers, three columns go in blocks of four rows.
+    if (columns >= 3 && columns % 2 == 1) {
+      multiply_strip<4, 3>(c, a, b, 0, rows, ceil_div(rows, 4), depth, accumulate);
+      j = 3;
+    }
+  }
   // A strip of one column would wait on its loads, so five columns go as three and two.
   for (; j + Columns <= columns && (Columns < 3 || j + Columns + 1 != columns); j += Columns)
     multiply_strip<kBlockRows, Columns>(c.from(0, j), a, b.from(0, j), 0, rows, ceil_div(rows, kBlockRows),

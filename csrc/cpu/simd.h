@@ -90,13 +90,13 @@ ALWAYS_INLINE Vec min(Vec a, Vec b) {
 #endif
 }
 
-// 1 / x within an ulp or two, for 1 <= x < infinity. An AVX-512 division blocks its port for 11 cycles.
-ALWAYS_INLINE Vec reciprocal(Vec x) {
+// a / x within an ulp or two, for 1 <= x < infinity. An AVX-512 division blocks its port for 11 cycles.
+ALWAYS_INLINE Vec divide(Vec a, Vec x) {
 #if defined(X86) && VECTOR_BYTES == 64
   const Vec estimate = _mm512_rcp14_ps(x);
-  return fma(fma(-x, estimate, splat(1.0f)), estimate, estimate);
+  return a * fma(fma(-x, estimate, splat(1.0f)), estimate, estimate);
 #else
-  return 1 / x;
+  return a / x;
 #endif
 }
 

@@ -59,16 +59,19 @@ struct SoftmaxBackward {
     const SoftmaxBackward self = *this;
     // A dropped key may score far above the shift. At e^60, its r is 1 all the same.
     const Vec limit = splat(Real(60));
+    Vec shares[kKeysPerWord];
+    for (int j = 0; j < count; ++j)
+      shares[j] = min(limit, fma(products[j], splat(self.scale), additive[j]) - self.normalizer.shift);
+    for (int j = 0; j < count; ++j) shares[j] = exp(shares[j]);
     BitReader is_edge(edges), is_allowed(allowed);
     for (int j = 0; j < count; ++j) {
       const Mask kept = is_edge.next();
-      const Vec score = fma(products[j], splat(self.scale), additive[j]);
-      const Vec share = exp(min(limit, score - self.normalizer.shift)) * self.normalizer.reciprocal;
+      const Vec share = shares[j] * self.normalizer.reciprocal;
       const Vec value_dot = weights[j], weight = weights[j] = kept ? share : Vec{};
       if constexpr (NormalizeKept) {
         const Vec gain = value_dot - self.out_dot;
         score_part[j] = weight * gain * self.scale;
-        edge_grad[j] = (kept ? share : share * reciprocal(1 + share)) * gain;
+        edge_grad[j] = divide(share, 1 + (kept ? Vec{} : share)) * gain;
       } else {
         const Vec counted_share = is_allowed.next() ? share : Vec{};
         score_part[j] = counted_share * ((kept ? value_dot : Vec{}) - self.out_dot) * self.scale;
