@@ -63,14 +63,16 @@ class alignas(64) BackwardWorker {
 
   void load_softmax() {
     const Panel& out = q_grad_;  // Free until the first word of keys.
-    load_rows(block_, call_.out, shape_.value_depth, out);
+    const bool whole_row = shape_.keys <= kKeysPerWord;
+    const Index width = whole_row ? 0 : shape_.value_depth;
+    load_rows(block_, call_.out, width, out);
     for (int n = 0; n < block_.vectors(); ++n) {
       // Summed as `multiply` sums ⟨dout, v⟩, so that the two cancel exactly in a row with one edge.
       Vec out_dot = {};
-      for (Index c = 0; c < shape_.value_depth; ++c) out_dot = fma(out(c, n), out_grad_(c, n), out_dot);
+      for (Index c = 0; c < width; ++c) out_dot = fma(out(c, n), out_grad_(c, n), out_dot);
       const LaneRows<const Real> saved = block_.rows(call_.softmax, n);
       const Normalizer normalizer = {gather_one<Vec>(saved, 0), gather_one<Vec>(saved, 1)};
-      softmax_[n] = {normalizer, out_dot, static_cast<Real>(call_.options.scale)};
+      softmax_[n] = {normalizer, out_dot, static_cast<Real>(call_.options.scale), whole_row};
       bias_grad_[n] = Vec{};
     }
   }

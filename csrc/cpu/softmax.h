@@ -48,25 +48,30 @@ class RunningSoftmax {
 
 struct SoftmaxBackward {
   Normalizer normalizer;
-  Vec out_dot;  // ⟨dout_i, out_i⟩
+  Vec out_dot;  // ⟨dout_i, out_i⟩, unless `whole_row`
   Real scale;
+  bool whole_row;  // Whether one word holds every key. Its pairs then give that product, and `out` stays unread.
 
   // `weights` enters as ⟨dout_i, m·v_j⟩ and leaves as A·w/Z. `score_part` gets the product's gradient
   // through the score, and `edge_grad` the output's share of dL/dA.
   template <bool NormalizeKept>
   void run(Column products, Column additive, int count, Bits allowed, Bits edges, Column weights,
            Vec* score_part, Vec* edge_grad) const {
-    const SoftmaxBackward self = *this;
+    SoftmaxBackward self = *this;
     // A dropped key may score far above the shift. At e^60, its r is 1 all the same.
     const Vec limit = splat(Real(60));
     Vec shares[kKeysPerWord];
     for (int j = 0; j < count; ++j)
       shares[j] = min(limit, fma(products[j], splat(self.scale), additive[j]) - self.normalizer.shift);
-    for (int j = 0; j < count; ++j) shares[j] = exp(shares[j]);
+    for (int j = 0; j < count; ++j) shares[j] = exp(shares[j]) * self.normalizer.reciprocal;
+    if (whole_row) {
+      BitReader is_edge(edges);
+      for (int j = 0; j < count; ++j) self.out_dot += is_edge.next() ? shares[j] * weights[j] : Vec{};
+    }
     BitReader is_edge(edges), is_allowed(allowed);
     for (int j = 0; j < count; ++j) {
       const Mask kept = is_edge.next();
-      const Vec share = shares[j] * self.normalizer.reciprocal;
+      const Vec share = shares[j];
       const Vec value_dot = weights[j], weight = weights[j] = kept ? share : Vec{};
       if constexpr (NormalizeKept) {
         const Vec gain = value_dot - self.out_dot;
