@@ -33,8 +33,9 @@ def learn(root, tmp_path):
         (CLEAN.replace(",", ";").replace(".", ","), "cp1252"),
         (CLEAN.replace(",", "\t"), "utf-16"),
         ("My walks\n\n" + CLEAN.replace("trial", "Trial") + "\n,,,\n", "utf-8"),
+        (CLEAN.replace("\n", ",checked\n"), "utf-8"),
     ],
-    ids=["BOM and CRLF", "decimal commas", "tabs", "title and blank rows"],
+    ids=["BOM and CRLF", "decimal commas", "tabs", "title and blank rows", "remarks"],
 )
 def test_other_ways_to_save_a_file_read_alike(read, text, encoding):
     found = read(text, encoding)
