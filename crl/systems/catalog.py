@@ -1,11 +1,10 @@
 """Run a system by name."""
 
-from numbers import Integral
-
 import numpy as np
 
 from crl.systems import bounce, dual_particle, local_particle, motor, oscillator, predator_prey, springs
 from crl.systems.simulation import Simulation
+from crl.trajectories import check_integer
 
 _MODULES = {
     "dual_particle": dual_particle,
@@ -44,14 +43,7 @@ def simulate(system: str, n_trajectories: int, *, n_steps: int | None = None, se
     module = _MODULES[system]
     if n_steps is None:
         n_steps = module.N_STEPS
-    _check_integer("n_trajectories", n_trajectories, minimum=1)
-    _check_integer("n_steps", n_steps, minimum=module.LAG + 1)
-    _check_integer("seed", seed, minimum=0)
+    check_integer("n_trajectories", n_trajectories, minimum=1)
+    check_integer("n_steps", n_steps, minimum=module.LAG + 1)
+    check_integer("seed", seed, minimum=0)
     return module.run(np.random.default_rng(seed), n_trajectories, n_steps)
-
-
-def _check_integer(name: str, value: int, *, minimum: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}.")
-    if value < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {value}.")

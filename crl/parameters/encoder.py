@@ -1,0 +1,103 @@
+"""The encoder: a learnt weighted least squares, which takes recordings of any length."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from crl.parameters import likelihood
+from crl.parameters.layers import gated_blocks
+from crl.parameters.transitions import Sizes, Transitions
+
+
+class Evidence(NamedTuple):
+    """What each step says: residual ≈ parameters @ slopes, with this variance."""
+
+    residual: Tensor  # [step, output]
+    variance: Tensor  # [step, output]
+    slopes: Tensor  # [step, parameter, output]
+
+
+class Posterior(NamedTuple):
+    mean: Tensor  # [recording, parameter]
+    covariance: Tensor  # [recording, parameter, parameter]
+
+    def sample(self) -> Tensor:
+        factor = torch.linalg.cholesky_ex(self.covariance.double()).L.float()
+        return self.mean + (factor @ torch.randn_like(self.mean)[..., None])[..., 0]
+
+    def divergence(self) -> Tensor:
+        """The mean KL divergence from the unit normal prior."""
+        squares = self.mean.square() + self.covariance.diagonal(dim1=1, dim2=2)
+        return ((squares - 1).sum(1) - self.covariance.slogdet().logabsdet).mean() / 2
+
+
+class Encoder(nn.Module):
+    """From each state, a network gives the expected step, its slope in every parameter, and its noise.
+
+    A step is then a Gaussian observation of the parameters, and the posterior is their product with the
+    prior. A step that says nothing has no slope, so rare events are not diluted by the rest.
+    """
+
+    used: Tensor
+    floor: Tensor  # [output]: the least noise that is assumed.
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.sizes = sizes
+        width, n_out = (64 if sizes.known <= 16 else 128), (2 + sizes.params) * sizes.outputs
+        self.trunk = nn.Sequential(nn.Linear(sizes.known, width), gated_blocks(3, width))
+        self.direct, self.head = nn.Linear(sizes.known, n_out), nn.Linear(width, n_out, bias=False)
+        with torch.no_grad():
+            self.direct.weight.mul_(0.1), self.direct.bias.zero_(), self.head.weight.zero_()
+        self.register_buffer("used", torch.ones(sizes.params, dtype=torch.bool))
+        self.register_buffer("floor", torch.full((sizes.outputs,), likelihood.FINEST_SCALE))
+
+    def forward(self, steps: Transitions, bilinear: bool = False) -> Evidence:
+        known = torch.cat([steps.states.flatten(1), steps.inputs.flatten(1)], 1)
+        out = self.direct(known) if bilinear else self.direct(known) + self.head(self.trunk(known))
+        mean, log_scale, slopes = out.unflatten(1, (-1, self.sizes.outputs)).tensor_split([1, 2], 1)
+        variance = likelihood.variance(log_scale[:, 0], self.floor)
+        return Evidence(steps.targets.flatten(1) - mean[:, 0], variance, slopes * self.used[:, None])
+
+    @torch.no_grad()
+    def infer(self, steps: Transitions) -> Posterior:
+        parts = [pool(self(chunk), chunk, reweightings=4) for chunk in steps.chunks()]
+        return Posterior(*map(torch.cat, zip(*parts, strict=True)))
+
+    @torch.no_grad()
+    def remix(self, matrix: Tensor, shift: Tensor | None = None) -> None:
+        """Changes to parameters z', where z = shift + z' @ matrix. No prediction changes."""
+        for weight in (self.direct.weight, self.direct.bias, self.head.weight):
+            rows = weight.view(2 + self.sizes.params, -1)
+            rows[2:] *= self.used[:, None]
+            if shift is not None:
+                rows[0] += shift @ rows[2:]
+            rows[2:] = matrix @ rows[2:]
+
+
+def pool(evidence: Evidence, steps: Transitions, reweightings: int = 0) -> Posterior:
+    """Each reweighting trusts less the values that the last posterior explains badly, as Student's t asks."""
+    residual, variance, slopes = evidence
+    n_params, nu = slopes.shape[1], likelihood.DEGREES_OF_FREEDOM
+    both = torch.cat([slopes, residual[:, None]], 1)
+    posterior = None
+    for _ in range(reweightings + 1):
+        precision = 1 / variance
+        if posterior is not None:
+            precision = (nu + 1) / (nu * variance + expected_error(evidence, posterior, steps))
+        terms = ((slopes * precision[:, None]) @ both.mT).double()
+        sums = terms.new_zeros(steps.n_recordings, *terms.shape[1:]).index_add(0, steps.recording, terms)
+        # The terms were rounded to float32, which must not turn a large singular sum indefinite.
+        prior = torch.diag_embed(1 + 1e-6 * sums.diagonal(dim1=1, dim2=2))
+        covariance = torch.linalg.inv_ex(sums[..., :n_params] + prior).inverse
+        posterior = Posterior((covariance @ sums[..., n_params:])[..., 0].float(), covariance.float())
+    assert posterior is not None
+    return posterior
+
+
+def expected_error(evidence: Evidence, posterior: Posterior, steps: Transitions) -> Tensor:
+    """[step, output]: the squared error, averaged over the posterior."""
+    moments = torch.cat([posterior.mean[:, None], posterior.covariance], 1)[steps.recording] @ evidence.slopes
+    spread = (moments[:, 1:] * evidence.slopes).sum(1).clamp(min=0)
+    return (evidence.residual - moments[:, 0]).square() + spread

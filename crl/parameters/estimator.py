@@ -1,0 +1,230 @@
+"""ParameterVAE, the estimator that users call."""
+
+import math
+import warnings
+from numbers import Real
+from typing import Any, Literal, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import Progress
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted
+
+from crl.parameters import fitting
+from crl.parameters.diagnosis import Diagnosis
+from crl.parameters.lag import choose_lag
+from crl.parameters.recipes import Settings
+from crl.parameters.rollout import check_start, roll_out
+from crl.parameters.scaling import Scaling
+from crl.parameters.transitions import Sizes, Transitions
+from crl.training import isolated
+from crl.trajectories import Floats, check_groups, check_inputs, check_integer, check_trajectories
+
+_LAYOUT = "[trajectory, time, variable] or [trajectory, time, object, feature]"
+_LEAST_RECORDINGS = 4
+_FARTHEST = 1e6  # In standard deviations of the data that was fitted.
+
+
+class ParameterVAE(BaseEstimator):
+    """Finds the hidden constants that differ between trajectories of one system, and where each one acts.
+
+    It needs no equations and no true values. docs/parameters.md is its guide.
+
+    Parameters
+    ----------
+    n_params : int
+        How many constants to look for. Spare ones come out as unused, and always 0.
+    decoder : {"spartan", "vcd", "transformer", "mlp"}
+        SPARTAN learns a graph for every state, and VCD one for all. The other two have no graph.
+    lag : int or "auto"
+        How many frames a step reads: 1 for a full state, 2 for positions alone. Use the least that serves.
+    seed : int
+    recipe : {"default", "paper"}
+        How to train. The paper's recipe is there for comparison.
+    n_restarts : int
+        Independent fits. The best on held-out recordings is kept, and `diagnose` compares it with the rest.
+    max_steps : int
+        The most training steps in a phase. The default recipe takes fewer on most systems.
+    kl_weight : float
+        The weight of the KL divergence in the paper's recipe. The default recipe's encoder always uses 1.
+    logit_weight : float
+        The weight of the penalty on attention logits.
+    verbose : bool
+        Shows progress bars.
+
+    Attributes
+    ----------
+    lag_ : int
+    used_ : bool array, ``[n_params]``
+        False for the spare parameters.
+    history_ : DataFrame
+        Held-out figures along the training of the restart that was kept.
+    """
+
+    def __init__(
+        self,
+        n_params: int = 3,
+        decoder: str = "spartan",
+        lag: int | Literal["auto"] = "auto",
+        seed: int = 0,
+        *,
+        recipe: str = "default",
+        n_restarts: int = 2,
+        max_steps: int = 3000,
+        kl_weight: float = 1e-6,
+        logit_weight: float = 1e-6,
+        verbose: bool = False,
+    ) -> None:
+        self.n_params = n_params
+        self.decoder = decoder
+        self.lag = lag
+        self.seed = seed
+        self.recipe = recipe
+        self.n_restarts = n_restarts
+        self.max_steps = max_steps
+        self.kl_weight = kl_weight
+        self.logit_weight = logit_weight
+        self.verbose = verbose
+
+    def fit(self, X: Any, inputs: Any = None, groups: Any = None) -> Self:
+        """Learns the system.
+
+        Parameters
+        ----------
+        X : array, tensor, or list of trajectories of any lengths
+            ``[trajectory, time, variable]`` or ``[trajectory, time, object, feature]``, evenly sampled and in
+            any units. Each variable, or each object, is a token.
+        inputs : ``[trajectory, time, input]``, optional
+            Known drives. Frame ``t`` drives the step from ``t`` to ``t + 1``.
+        groups : ``[trajectory]``, optional
+            Trajectories with the same label are windows of one recording. They share their parameters, and
+            are held out together.
+        """
+        settings = self._check_settings()
+        trajectories = check_trajectories(X, "X", [2, 3], _LAYOUT)
+        states = _as_tokens(trajectories, least=2 + (1 if self.lag == "auto" else self.lag))
+        drives = check_inputs(inputs, [len(x) for x in states])
+        recordings = check_groups(groups, len(states))
+        if (count := recordings.max() + 1) < (least := max(_LEAST_RECORDINGS, self.n_params + 2)):
+            raise ValueError(
+                f"X has {count} {'trajectories' if groups is None else 'groups'}. Parameters are what "
+                f"differs between recordings, and finding {self.n_params} takes at least {least}."
+            )
+        _check_changes(trajectories)
+
+        scaling = Scaling.fit(states, drives, choose_lag(states, drives) if self.lag == "auto" else self.lag)
+        _, tokens, features = states[0].shape
+        sizes = Sizes(tokens, features, scaling.lag, drives[0].shape[1], int(self.n_params))
+        steps = scaling.transitions(states, drives, recordings)
+        with isolated(self.seed), Progress(console=Console(stderr=True), disable=not self.verbose) as bars:
+            result = fitting.fit(steps, sizes, self.decoder, self.recipe, self.n_restarts, settings, bars)
+
+        self._frame, self._scaling = trajectories[0].shape[1:], scaling
+        self._network, self._diagnosis = result.network, result.diagnosis
+        self.lag_, self.used_ = scaling.lag, ~result.diagnosis.identifiability.unused
+        self.history_ = pd.DataFrame(result.history)
+        if reason := result.diagnosis.stop_reason:
+            message = f"Training stopped because {reason}. The last good weights were kept."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def transform(self, X: Any, inputs: Any = None, return_std: bool = False, *, groups: Any = None) -> Any:
+        """Returns the parameters ``[trajectory, n_params]``, and with `return_std` their uncertainties too.
+
+        Each has about zero mean and unit variance over the fitted data, so an uncertainty near 1 says that
+        the trajectory does not show it. Trajectories in one of `groups` pool their evidence.
+        """
+        steps, recordings = self._read(X, inputs, groups)
+        posterior = self._network.encoder.infer(steps)
+        params = posterior.mean.double().numpy()[recordings]
+        if not return_std:
+            return params
+        return params, posterior.covariance.diagonal(dim1=1, dim2=2).sqrt().double().numpy()[recordings]
+
+    def fit_transform(self, X: Any, inputs: Any = None, groups: Any = None) -> Floats:
+        """`fit`, and then `transform` of the same trajectories."""
+        return self.fit(X, inputs, groups).transform(X, inputs, groups=groups)
+
+    def local_graphs(self, X: Any, inputs: Any = None) -> Any:
+        """Returns bool ``[trajectory, time - lag, token, token + n_params + n_inputs]``.
+
+        Entry ``[n, t, i, j]`` says whether token i of frame ``t + lag`` depends on column j. Trajectories of
+        unequal length give a list.
+        """
+        steps, _ = self._read(X, inputs)
+        graph = self._network.predict(steps).graph
+        assert graph is not None
+        graphs = np.split(graph.numpy(), steps.starts[1:].tolist())
+        return np.stack(graphs) if len(steps.counts.unique()) == 1 else graphs
+
+    def rollout(self, x0: Any, params: Any, steps: int, inputs: Any = None) -> Floats:
+        """Returns the `steps` frames that would follow `x0` under `params`: ``[trajectory, steps, ...]``.
+
+        Parameters
+        ----------
+        x0 : ``[trajectory, lag, ...]``
+            The first frames, such as ``X[:, :model.lag_]``.
+        params : ``[trajectory, n_params]``
+            In the units of `transform`.
+        steps : int
+        inputs : ``[trajectory, time, input]``, optional
+            From the first frame of `x0` on, for at least ``lag + steps - 1`` frames.
+
+        An argument without its trajectory axis serves all trajectories. If none has one, nor has the result.
+        """
+        check_is_fitted(self)
+        start = check_start(x0, params, steps, inputs, self._frame, self._network.decoder.sizes)
+        frames = roll_out(self._network, self._scaling, start).reshape(-1, steps, *self._frame)
+        return frames if start.batched else frames[0]
+
+    def diagnose(self) -> Diagnosis:
+        """Says what to trust, without ground truth. Print the result."""
+        check_is_fitted(self)
+        return self._diagnosis
+
+    def _check_settings(self) -> Settings:
+        for name, choices in (("decoder", fitting.DECODERS), ("recipe", fitting.RECIPES)):
+            if getattr(self, name) not in list(choices):
+                raise ValueError(f"{name} must be one of {list(choices)}, got {getattr(self, name)!r}.")
+        for name in ("n_params", "n_restarts", "max_steps"):
+            check_integer(name, getattr(self, name), minimum=1)
+        check_integer("seed", self.seed, minimum=0)
+        if self.lag != "auto":
+            check_integer('lag, unless it is "auto",', self.lag, minimum=1)
+        for name in ("kl_weight", "logit_weight"):
+            if not isinstance(weight := getattr(self, name), Real) or not 0 <= float(weight) < math.inf:
+                raise ValueError(f"{name} must be a finite number, 0 or more, got {weight!r}.")
+        return Settings(self.max_steps, float(self.kl_weight), float(self.logit_weight))
+
+    def _read(self, X: Any, inputs: Any, groups: Any = None) -> tuple[Transitions, NDArray[np.intp]]:
+        check_is_fitted(self)
+        trajectories = check_trajectories(X, "X", [2, 3], _LAYOUT)
+        if (frame := trajectories[0].shape[1:]) != self._frame:
+            raise ValueError(f"A frame of X has shape {list(frame)}, but the fit had {list(self._frame)}.")
+        states = _as_tokens(trajectories, least=self.lag_ + 1)
+        drives = check_inputs(inputs, [len(x) for x in states], self._network.decoder.sizes.inputs)
+        recordings = check_groups(groups, len(states))
+        steps = self._scaling.transitions(states, drives, recordings)
+        if any((part.abs() > _FARTHEST).any() for part in (steps.states, steps.inputs)):
+            raise ValueError("X or inputs lies far outside the fitted data. Are the units the same?")
+        return steps, recordings
+
+
+def _as_tokens(trajectories: list[Floats], least: int) -> list[Floats]:
+    for n, x in enumerate(trajectories):
+        if len(x) < least:
+            raise ValueError(f"X[{n}] has too few time steps: {len(x)}, where each needs at least {least}.")
+    return [x.reshape(*x.shape[:2], -1) for x in trajectories]
+
+
+def _check_changes(trajectories: list[Floats]) -> None:
+    changes = np.any([np.ptp(x, axis=0) > 0 for x in trajectories], 0)
+    if not changes.any():
+        raise ValueError("Every variable of X is constant in time, so there are no dynamics to learn.")
+    if not changes.all():
+        names = ", ".join(f"X[..., {', '.join(map(str, index))}]" for index in np.argwhere(~changes))
+        warnings.warn(f"Constant in time, and so read but not predicted: {names}.", stacklevel=3)

@@ -1,0 +1,71 @@
+"""One fit: the held-out split, the restarts, and the choice between them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from rich.progress import Progress
+
+from crl.parameters import decoders
+from crl.parameters.diagnosis import Diagnosis, diagnose, measure_gain
+from crl.parameters.network import Network
+from crl.parameters.recipes import Outcome, Settings, default_recipe, paper_recipe
+from crl.parameters.transitions import Sizes, Transitions
+from crl.training import Trainer
+
+DECODERS = {
+    "spartan": decoders.Spartan,
+    "vcd": decoders.Vcd,
+    "transformer": decoders.Transformer,
+    "mlp": decoders.Mlp,
+}
+RECIPES: dict[str, Callable[..., Outcome]] = {"default": default_recipe, "paper": paper_recipe}
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 500
+_STEPS_TO_EVALUATE = 6000
+_ENOUGH_TO_DIAGNOSE = 30
+
+
+class Fit(NamedTuple):
+    network: Network
+    history: list[dict[str, float | str]]
+    diagnosis: Diagnosis
+
+
+def build_network(decoder: str, recipe: str, sizes: Sizes) -> Network:
+    additive = (decoder, recipe) == ("spartan", "default")
+    return Network((decoders.AdditiveSpartan if additive else DECODERS[decoder])(sizes))
+
+
+def fit(
+    steps: Transitions,
+    sizes: Sizes,
+    decoder: str,
+    recipe: str,
+    n_restarts: int,
+    settings: Settings,
+    progress: Progress | None,
+) -> Fit:
+    order = torch.randperm(steps.n_recordings)
+    n_held = max(1, min(_MOST_HELD_OUT, round(_HELD_OUT_SHARE * len(order))))
+    train, held = steps.select(order[n_held:]), steps.select(order[:n_held])
+    # The part that is scored again and again while training.
+    watched = held.thin(torch.arange(min(n_held, _STEPS_TO_EVALUATE // 8)), _STEPS_TO_EVALUATE // 4)
+    watched = watched.select((watched.starts < _STEPS_TO_EVALUATE).nonzero()[:, 0])
+
+    networks = [build_network(decoder, recipe, sizes) for _ in range(n_restarts)]
+    trainers = [Trainer(f"Restart {n + 1} of {n_restarts}: ", progress) for n in range(n_restarts)]
+    outcomes = [
+        RECIPES[recipe](network, train, watched, trainer, settings)
+        for network, trainer in zip(networks, trainers, strict=True)
+    ]
+    loss, paths, price = np.transpose(outcomes)
+    stopped = [trainer.stop_reason is not None for trainer in trainers]
+    ranking = np.lexsort([loss + price.mean() * paths, stopped])
+    network, trainer = networks[ranking[0]], trainers[ranking[0]]
+
+    gain = measure_gain(network, train, held, Trainer("Diagnosis: ", progress), max(1, trainer.steps // 8))
+    finished = [networks[n] for n in ranking[: max(1, stopped.count(False))]]
+    survey = held if n_held >= _ENOUGH_TO_DIAGNOSE else steps
+    return Fit(network, trainer.history, diagnose(finished, survey, gain, trainer.stop_reason))

@@ -1,0 +1,27 @@
+"""The noise model: Student's t, with a scale that a network predicts for each state."""
+
+import torch
+from torch import Tensor
+
+DEGREES_OF_FREEDOM = 20
+# In units of a step's typical size. Without a floor, noise-free data would reward precision without end.
+FINEST_SCALE = 0.02
+
+
+def variance(log_scale: Tensor, floor: float | Tensor = FINEST_SCALE) -> Tensor:
+    return (2 * log_scale.clamp(-20, 4)).exp() + floor**2
+
+
+def surprise(squared_error: Tensor, variance: Tensor) -> Tensor:
+    """The negative log-likelihood of each value, up to a constant."""
+    nu = DEGREES_OF_FREEDOM
+    return (nu + 1) / 2 * torch.log1p(squared_error / (nu * variance)) + variance.log() / 2
+
+
+def balanced_mean(surprise: Tensor, variance: Tensor, power: float = 1.0) -> Tensor:
+    """The β-NLL of Seitzer et al. (2022): weighs each term by its scale, to that power.
+
+    Under the plain likelihood a network calls what is hard to predict noise, and stops learning it.
+    """
+    weight = variance.detach() ** (power / 2)
+    return (surprise * weight).sum() / weight.sum()

@@ -1,0 +1,95 @@
+"""Trajectories as a flat table of steps, in the networks' units."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_STEPS_PER_CHUNK = 8192
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    features: int  # of one token in one frame
+    lag: int
+    inputs: int
+    params: int
+
+    @property
+    def outputs(self) -> int:
+        return self.tokens * self.features
+
+    @property
+    def known(self) -> int:
+        """The numbers that a step reads, besides the parameters."""
+        return (self.outputs + self.inputs) * self.lag
+
+
+@dataclass(frozen=True, eq=False)
+class Transitions:
+    """Steps, sorted by the recording that they come from. A recording has one set of parameters."""
+
+    states: Tensor  # [step, token, lag * feature]
+    inputs: Tensor  # [step, input, lag]
+    targets: Tensor  # [step, token, feature]
+    counts: Tensor  # [recording]: how many steps each has
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    @property
+    def n_recordings(self) -> int:
+        return len(self.counts)
+
+    @cached_property
+    def recording(self) -> Tensor:
+        """[step]: the recording of each step."""
+        return torch.repeat_interleave(self.counts)
+
+    @cached_property
+    def starts(self) -> Tensor:
+        return self.counts.cumsum(0) - self.counts
+
+    def rows(self, index: Tensor, counts: Tensor | None = None) -> "Transitions":
+        """Those steps. Without `counts`, each is a recording of its own."""
+        counts = torch.ones_like(index) if counts is None else counts
+        return Transitions(self.states[index], self.inputs[index], self.targets[index], counts)
+
+    def select(self, recordings: Tensor) -> "Transitions":
+        counts = self.counts[recordings]
+        owner, position = _positions(counts)
+        return self.rows(self.starts[recordings][owner] + position, counts)
+
+    def thin(self, recordings: Tensor, most: int) -> "Transitions":
+        """At most `most` distinct steps of each of `recordings`, evenly spread from a random start."""
+        lengths = self.counts[recordings]
+        counts = lengths.clamp(max=most)
+        owner, position = _positions(counts)
+        offset = torch.randint(2**31, lengths.shape)[owner] + position * lengths[owner] // counts[owner]
+        return self.rows(self.starts[recordings][owner] + offset % lengths[owner], counts)
+
+    def sample(self, steps: int, most: int = 128) -> "Transitions":
+        """About `steps` steps, from random recordings."""
+        typical = self.counts.clamp(max=most).float().mean().item()
+        return self.thin(torch.randint(self.n_recordings, (max(2, round(steps / typical)),)), most)
+
+    def halves(self) -> tuple["Transitions", "Transitions"]:
+        """The earlier and the later steps of every recording."""
+        owner, position = _positions(self.counts)
+        early = position < self.counts[owner] // 2
+        first = self.rows(early.nonzero()[:, 0], self.counts // 2)
+        return first, self.rows((~early).nonzero()[:, 0], self.counts - first.counts)
+
+    def chunks(self) -> Iterator["Transitions"]:
+        """Whole recordings, a few thousand steps at a time."""
+        sizes = (self.starts // _STEPS_PER_CHUNK).unique_consecutive(return_counts=True)[1]
+        return map(self.select, torch.arange(self.n_recordings).split(sizes.tolist()))
+
+
+def _positions(counts: Tensor) -> tuple[Tensor, Tensor]:
+    """For runs of these lengths, each element's run and its place in it."""
+    owner = torch.repeat_interleave(counts)
+    return owner, torch.arange(len(owner)) - (counts.cumsum(0) - counts)[owner]

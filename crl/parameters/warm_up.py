@@ -1,0 +1,116 @@
+"""Fits the encoder on its own, by its marginal likelihood, and then aligns it."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from crl.parameters import likelihood
+from crl.parameters.align import sparsest_remix
+from crl.parameters.encoder import Encoder, Posterior, expected_error, pool
+from crl.parameters.transitions import Transitions
+from crl.training import Figures, Trainer, constant
+
+BATCH = 640
+_RATE, _BILINEAR_STEPS, _SHORTEST = 3e-3, 200, 1000
+# The least noise that is assumed, relative to a variable's typical error. With less, the many steps that
+# are easy to predict outweigh rare events, and a parameter that shows only in those is never found.
+_FLOOR_PER_ERROR, _FLOOR_RATE = 0.8, 0.02
+# Errors below this no longer prolong the search. A direction is idle if, under this much noise, the data
+# would remove less than a tenth of its prior variance.
+_NEGLIGIBLE, _MOST_LEFT = 0.1, 0.9
+_RECENTRING = 0.05
+_MOST_STEPS_TO_SURVEY = 40_000
+
+
+def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Trainer, max_steps: int) -> int:
+    """Returns the number of steps that it took, which is a measure of how hard the system is."""
+    latest: list[Posterior] = []
+
+    def loss(_: float, bilinear: bool = False, sharpening: bool = False) -> Tensor:
+        if (
+            latest and sharpening
+        ):  # Any earlier, it would shrink slopes that have yet to find their parameter.
+            _recentre(encoder, latest[0])
+        batch = train.sample(BATCH)
+        evidence = encoder(batch, bilinear)
+        with torch.no_grad():  # As in expectation-maximisation, the posterior is held fixed.
+            latest[:] = [pool(evidence, batch, reweightings=1)]
+        squares = expected_error(evidence, latest[0], batch)
+        wanted = (_FLOOR_PER_ERROR * squares.detach().mean(0).sqrt()).clamp(likelihood.FINEST_SCALE, 1)
+        encoder.floor.lerp_(wanted, _FLOOR_RATE)
+        surprise = likelihood.surprise(squares, evidence.variance)
+        return likelihood.balanced_mean(surprise, evidence.variance, 0.5 if sharpening else 1)
+
+    def evaluate(by_error: bool = False) -> Figures:
+        evidence = encoder(held)
+        posterior = pool(evidence, held, reweightings=1)
+        squares = expected_error(evidence, posterior, held)
+        bound = likelihood.surprise(squares, evidence.variance).mean()
+        bound += posterior.divergence() * held.n_recordings / squares.numel()
+        error = squares.mean().item()
+        return {"error": error, "score": math.log(error + _NEGLIGIBLE**2) if by_error else bound.item()}
+
+    encoder.floor.fill_(_FLOOR_PER_ERROR)
+    sharpen = partial(loss, sharpening=True)
+    search = partial(trainer.run, evaluate=partial(evaluate, by_error=True), rate=_RATE, schedule=constant)
+    # A slope that is linear in the state cannot take a different sign in each region of it. Starting
+    # there keeps a parameter from coming out multiplied by the sign of a variable that never crosses zero.
+    search("bilinear", encoder, partial(loss, bilinear=True), steps=min(_BILINEAR_STEPS, max_steps))
+    explored = search("explore", encoder, loss, steps=max_steps, finished=_stalled)
+    steps = max(explored // 2, min(_SHORTEST, max_steps))
+    trainer.run("sharpen", encoder, sharpen, evaluate, steps=steps, rate=_RATE)
+
+    survey = train.select(torch.arange(max(2, int((train.starts < _MOST_STEPS_TO_SURVEY).sum()))))
+    latest.clear()
+    _drop_idle_parameters(encoder, survey)
+    if encoder.used.any() and not encoder.used.all():
+        trainer.run("refit", encoder, sharpen, evaluate, steps=steps // 2, rate=_RATE / 2)
+    _align(encoder, survey)
+    return explored + steps
+
+
+def _stalled(scores: Sequence[float]) -> bool:
+    """Whether the second half of the phase lowered the held-out error by less than 5%."""
+    split = len(scores) // 2
+    return len(scores) >= 6 and min(scores[split:]) > min(scores[:split]) - 0.05
+
+
+def _recentre(encoder: Encoder, posterior: Posterior) -> None:
+    """Moves the parameters towards zero mean and unit covariance. The prior alone does that very slowly."""
+    mean = posterior.mean
+    second = mean.T @ mean / len(mean) + posterior.covariance.mean(0)
+    if second.isfinite().all():
+        values, vectors = torch.linalg.eigh(second)
+        encoder.remix(
+            vectors * values.clamp(1e-2, 1e2) ** (_RECENTRING / 2) @ vectors.T, _RECENTRING * mean.mean(0)
+        )
+
+
+@torch.no_grad()
+def _drop_idle_parameters(encoder: Encoder, survey: Transitions) -> None:
+    evidence = encoder(survey)
+    evidence = evidence._replace(variance=evidence.variance.clamp(min=_NEGLIGIBLE**2))
+    covariance = pool(evidence, survey).covariance.mean(0)
+    if covariance.isfinite().all():
+        left, directions = torch.linalg.eigh(covariance)
+        encoder.remix(directions.T)
+        encoder.used.copy_(left < _MOST_LEFT)
+
+
+@torch.no_grad()
+def _align(encoder: Encoder, survey: Transitions) -> None:
+    """Ends with parameters of unit variance, in the order of their effect."""
+    count, sizes = int(encoder.used.sum()), encoder.sizes
+    slopes = encoder(survey).slopes
+    if count == 0 or not slopes.isfinite().all():
+        return
+    remix = torch.eye(sizes.params)
+    remix[:count, :count] = sparsest_remix(slopes[:, :count].unflatten(2, (sizes.tokens, -1)))
+    posterior, inverse = encoder.infer(survey), remix.inverse()
+    covariance = posterior.mean.T.cov(correction=0) + posterior.covariance.mean(0)
+    remix *= (inverse.T @ covariance @ inverse).diag().sqrt()[:, None]
+    effect = (remix @ slopes).square().mean((0, 2))
+    encoder.remix(remix[effect.argsort(descending=True, stable=True)], posterior.mean.mean(0))

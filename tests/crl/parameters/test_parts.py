@@ -1,0 +1,153 @@
+"""The pieces of a fit, each against an answer known another way."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from crl.parameters.align import sparsest_remix
+from crl.parameters.encoder import Encoder, Evidence, Posterior, pool
+from crl.parameters.fitting import build_network
+from crl.parameters.lag import choose_lag
+from crl.parameters.scaling import Scaling
+from crl.parameters.transitions import Sizes, Transitions
+from crl.systems import simulate
+from crl.trajectories import check_inputs
+
+SIZES = Sizes(tokens=3, features=2, lag=2, inputs=1, params=2)
+
+
+def random_steps(*counts):
+    n = sum(counts)
+    targets = torch.arange(n)[:, None, None] + torch.zeros(n, 3, 2)
+    return Transitions(torch.randn(n, 3, 4), torch.randn(n, 1, 2), targets, torch.tensor(counts))
+
+
+def as_lists(states, inputs=None):
+    states = [x.reshape(*x.shape[:2], -1).astype(float) for x in states]
+    return states, check_inputs(inputs, [len(x) for x in states])
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(2, 40), min_size=1, max_size=6), st.integers(1, 50))
+def test_subsets_keep_distinct_steps_with_their_recordings(counts, most):
+    steps = random_steps(*counts)
+    thinned, halves = steps.thin(torch.arange(len(counts)), most), steps.halves()
+    assert thinned.counts.tolist() == [min(count, most) for count in counts]
+    assert sum(map(len, halves)) == len(steps)
+    for part in (thinned, *halves):
+        rows = part.targets[:, 0, 0].long()
+        assert len(rows.unique()) == len(rows)
+        assert torch.equal(steps.recording[rows], part.recording)
+
+
+def test_chunks_cover_every_recording_once():
+    steps = random_steps(5000, 20_000, 3, 4000)
+    assert torch.equal(torch.cat([chunk.targets for chunk in steps.chunks()]), steps.targets)
+
+
+def test_pooling_is_bayesian_linear_regression():
+    evidence = Evidence(torch.randn(9, 6), torch.rand(9, 6) + 0.1, torch.randn(9, 2, 6))
+    posterior = pool(evidence, random_steps(4, 5))
+    weight = evidence.variance[4:].flatten().rsqrt()
+    design = evidence.slopes[4:].mT.flatten(0, 1) * weight[:, None]
+    covariance = (design.T @ design + torch.eye(2)).inverse()
+    torch.testing.assert_close(posterior.covariance[1], covariance)
+    torch.testing.assert_close(
+        posterior.mean[1], covariance @ design.T @ (evidence.residual[4:].flatten() * weight)
+    )
+
+
+def test_reweighting_ignores_a_glitch():
+    slopes = torch.randn(50, 2, 6)
+    residual = torch.tensor([1.0, -1.0]) @ slopes
+    residual[7, 3] = 300
+    posterior = pool(Evidence(residual, torch.full((50, 6), 0.01), slopes), random_steps(50), reweightings=4)
+    assert posterior.mean[0].tolist() == pytest.approx([1, -1], abs=0.01)
+
+
+def test_the_divergence_is_torchs():
+    root = torch.randn(5, 3, 3)
+    posterior = Posterior(torch.randn(5, 3), root @ root.mT + torch.eye(3))
+    normal = torch.distributions.MultivariateNormal
+    expected = torch.distributions.kl_divergence(normal(*posterior), normal(torch.zeros(3), torch.eye(3)))
+    torch.testing.assert_close(posterior.divergence(), expected.mean())
+
+
+def test_a_remix_changes_no_prediction():
+    encoder, steps = Encoder(SIZES), random_steps(6)
+    torch.nn.init.normal_(encoder.head.weight, std=0.1)
+    matrix, shift, new = torch.randn(2, 2), torch.randn(2), torch.randn(2)
+    before = encoder(steps)
+    encoder.remix(matrix, shift)
+    after = encoder(steps)
+    torch.testing.assert_close(
+        after.residual - new @ after.slopes, before.residual - (shift + new @ matrix) @ before.slopes
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_aligning_undoes_a_mixture_that_only_local_graphs_reveal(seed):
+    torch.manual_seed(seed)
+    slopes = (
+        torch.randn(2000, 4, 3, 2)
+        * (torch.rand(2000, 4, 3, 1) < 0.4)
+        * torch.tensor([1, 0.1, 5, 1])[:, None, None]
+    )
+    mixture = torch.randn(4, 4)
+    product = sparsest_remix(torch.einsum("qp,spkf->sqkf", mixture, slopes)) @ mixture
+    product = product.abs() * torch.tensor([1, 0.1, 5, 1])
+    assert (product.amax(1) > 0.98 * product.sum(1)).all()
+    assert sorted(product.argmax(1).tolist()) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("decoder", "recipe"), [("spartan", "default"), ("spartan", "paper"), ("vcd", "paper"), ("mlp", "paper")]
+)
+def test_a_decoders_graph_is_the_pattern_of_its_jacobian(decoder, recipe):
+    network = build_network(decoder, recipe, SIZES).decoder.eval()
+    for weight in network.parameters():
+        torch.nn.init.normal_(weight, std=0.15)
+    network.gate_bias.fill_(-0.3 if recipe == "paper" else 0)
+    steps, params = random_steps(40), torch.randn(40, 2, 1)
+    sources = [x.requires_grad_() for x in (steps.states, params, steps.inputs)]
+    prediction = network(steps.states, steps.inputs, params[..., 0], graph=True)
+    assert prediction.graph.all() == (decoder == "mlp")
+    for token in range(3):
+        gradients = torch.autograd.grad(prediction.mean[:, token].sum(), sources, retain_graph=True)
+        assert torch.equal(torch.cat([g.any(2) for g in gradients], 1), prediction.graph[:, token])
+
+
+def test_units_and_offsets_make_no_difference():
+    run = simulate("motor", 20, n_steps=30)
+    tables = []
+    for scale, offset in ((1, 0), (np.array([1e-9, 1e6, 3, 1e20]), np.array([0, 1e9, -300, 0]))):
+        states, inputs = as_lists(run.states * np.float64(scale) + offset, run.inputs * np.mean(scale))
+        tables.append(Scaling.fit(states, inputs, 2).transitions(states, inputs, np.arange(20)))
+    for name in ("states", "inputs", "targets"):
+        torch.testing.assert_close(*(getattr(table, name) for table in tables), atol=1e-3, rtol=1e-3)
+
+
+def test_free_flight_leaves_nothing_to_predict():
+    run = simulate("bounce", 50)
+    states, inputs = as_lists(run.states)
+    targets = Scaling.fit(states, inputs, 1).transitions(states, inputs, np.arange(50)).targets
+    assert targets[~run.graphs[..., 5:].any(-1).reshape(-1, 5)].abs().max() < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("system", "seen", "lag"),
+    [
+        ("dual_particle", slice(None), 1),
+        ("local_particle", slice(None), 1),
+        ("springs", slice(None), 1),
+        ("bounce", slice(None), 1),
+        ("oscillator", slice(None), 2),
+        ("springs", slice(2), 2),
+        ("local_particle", slice(2), 2),
+        ("local_particle", slice(3), 2),
+    ],
+)
+def test_the_lag_is_the_least_that_holds_the_velocities(system, seen, lag):
+    assert choose_lag(*as_lists(simulate(system, 200).states[..., seen])) == lag

@@ -1,0 +1,93 @@
+"""Whole fits against the truth."""
+
+import numpy as np
+import pytest
+from scipy.stats import spearmanr
+
+from crl import ParameterVAE
+from crl.metrics import match_parameters, r2_matrix
+from crl.systems import simulate
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def new(drifts):
+    return drifts(300, seed=1)
+
+
+@pytest.fixture(scope="module")
+def order(fitted, new):
+    return match_parameters(r2_matrix(new[2], fitted.transform(*new[:2])))
+
+
+def test_each_parameter_is_found_on_its_own(fitted, new, order):
+    found = fitted.transform(*new[:2])[:, order]
+    assert all(abs(spearmanr(a, b).statistic) > 0.97 for a, b in zip(found.T, new[2].T, strict=True))
+
+
+def test_the_spare_parameter_is_unused(fitted, new):
+    params, spread = fitted.transform(*new[:2], return_std=True)
+    assert fitted.used_.tolist() == [True, True, False]
+    assert not params[:, 2].any()
+    assert spread[:, 2] == pytest.approx(1)
+    assert not fitted.local_graphs(*new[:2])[..., 4].any()
+
+
+def test_the_graph(fitted, new, order):
+    share = fitted.local_graphs(*new[:2]).mean((0, 1))[:, [0, 1, *(2 + order), 5]]
+    assert share == pytest.approx(np.array([[1, 0, 1, 0, 0], [0, 1, 0, 1, 1]]), abs=0.2)
+
+
+def test_rollouts_follow_the_system(fitted, new):
+    states, inputs, _ = new
+    frames = fitted.rollout(states[:, :1], fitted.transform(states, inputs), 11, inputs)
+    assert (np.std(frames - states[:, 1:], (0, 1)) < 0.03 * states.std((0, 1))).all()
+
+
+def test_a_parameter_changes_nothing_where_it_has_no_edge(fitted, new, order):
+    states, inputs = new[0][:, :2], new[1][:, :2]
+    graphs = fitted.local_graphs(states, inputs)[:, 0]
+    before = fitted.rollout(states[:, :1], np.zeros(3), 1, inputs)[:, 0]
+    for parameter in order:
+        after = fitted.rollout(states[:, :1], 2 * np.eye(3)[parameter], 1, inputs)[:, 0]
+        assert np.array_equal(after != before, graphs[..., 2 + parameter])
+
+
+def test_longer_recordings_are_more_certain(fitted, drifts, order):
+    short, long = (fitted.transform(*drifts(50, steps, 2)[:2], return_std=True)[1] for steps in (3, 300))
+    assert np.median(long[:, order[1]]) < np.median(short[:, order[1]]) / 5
+
+
+def test_the_diagnosis_trusts_the_real_parameters(fitted):
+    diagnosis = fitted.diagnose()
+    assert diagnosis.trusted.tolist() == [True, True, False]
+    assert diagnosis.gain > 0.9
+    assert "parameter 2: unused" in diagnosis.verdict
+    assert "monotone" in str(diagnosis)
+
+
+def test_nothing_is_trusted_where_nothing_differs():
+    walks = np.random.default_rng(0).normal(size=(200, 20, 2)).cumsum(1)
+    diagnosis = ParameterVAE(1, max_steps=150).fit(walks).diagnose()
+    assert not diagnosis.trusted.any()
+    assert diagnosis.verdict.startswith("Cannot tell")
+
+
+def test_a_parameter_that_the_start_gives_away_is_flagged():
+    rate = np.random.default_rng(0).uniform(0.1, 0.5, (200, 1))
+    diagnosis = (
+        ParameterVAE(1, lag=1, max_steps=100).fit((rate * (rate - 1) ** np.arange(12))[..., None]).diagnose()
+    )
+    assert diagnosis.start_dependence[0] > 0.8
+    assert not diagnosis.trusted[0]
+
+
+def test_few_noisy_recordings_of_positions_cut_into_windows():
+    runs = simulate("oscillator", 15)
+    windows, groups = runs.states.reshape(150, 50, 1), np.repeat(list("abcdefghijklmno"), 10)
+    model = ParameterVAE(1, max_steps=200, n_restarts=1)
+    found = model.fit_transform(windows, groups=groups).reshape(15, 10)
+    assert model.lag_ == 2
+    assert not np.ptp(found, axis=1).any()
+    assert abs(spearmanr(found[:, 0], runs.parameters[:, 0]).statistic) > 0.95

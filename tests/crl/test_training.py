@@ -1,0 +1,66 @@
+import pytest
+import torch
+from torch import nn
+
+from crl.soap import Soap
+from crl.training import Trainer
+
+
+def test_soap_solves_a_badly_conditioned_regression_where_adam_cannot():
+    x = torch.randn(256, 8) * torch.logspace(0, -3, 8) @ torch.linalg.qr(torch.randn(8, 8)).Q
+    y, errors = x @ torch.randn(2, 8, 3), []
+    for kind in (Soap, torch.optim.Adam):
+        weight = torch.zeros(2, 8, 3, requires_grad=True)
+        optimizer = kind([weight], 0.1)
+        for step in range(300):
+            optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / 300)
+            optimizer.zero_grad()
+            (error := (x @ weight - y).square().mean()).backward()
+            optimizer.step()
+        errors.append(error.item())
+    assert errors[0] < errors[1] / 100
+
+
+@pytest.fixture
+def model():
+    model = nn.Linear(1, 1)
+    nn.init.zeros_(model.bias)
+    return model
+
+
+def climb(model, trainer, loss=None, **options):
+    """The loss always wants a larger bias, and the held-out score is best at 1."""
+    loss = loss or (lambda _: -model.bias.sum())
+    return trainer.run(
+        "climb", model, loss, lambda: {"score": abs(model.bias.item() - 1)}, steps=200, rate=0.02, **options
+    )
+
+
+@pytest.mark.parametrize(("keep_best", "low", "high"), [(True, 0.85, 1.15), (False, 2, 4)])
+def test_the_best_or_the_last_weights_are_kept(model, keep_best, low, high):
+    climb(model, Trainer(), keep_best=keep_best)
+    assert low < model.bias.item() < high
+
+
+def test_a_phase_can_end_early(model):
+    assert climb(model, Trainer(), finished=lambda scores: len(scores) == 3) == 30
+
+
+def test_one_bad_batch_is_survived(model):
+    trainer = Trainer()
+    climb(model, trainer, lambda fraction: -model.bias.sum() * (torch.nan if fraction == 0.1 else 1))
+    assert trainer.stop_reason is None
+    assert model.bias.item() == pytest.approx(1, abs=0.1)
+
+
+def test_divergence_keeps_the_last_good_weights_and_skips_later_phases(model):
+    trainer = Trainer()
+    climb(
+        model,
+        trainer,
+        lambda fraction: -model.bias.sum() * (torch.inf if fraction > 0.2 else 1),
+        keep_best=False,
+    )
+    assert "not finite" in trainer.stop_reason
+    assert 1 - model.bias.item() == pytest.approx(trainer.history[-1]["score"])
+    assert climb(model, trainer) == 0
