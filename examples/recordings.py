@@ -34,7 +34,9 @@ def read_csv(path: Path, least_frames: int) -> Recordings:
     (_, header), *rows = _read_rows(path)
     roles = [name.lower() for name in header]
     columns = [n for n, role in enumerate(roles) if role not in ("trial", "frame", "time", "")]
-    if words := [n for n in columns if not any(c.isdigit() for _, cells in rows for c in "".join(cells[n : n + 1]))]:
+    if words := [
+        n for n in columns if not any(c.isdigit() for _, cells in rows for c in "".join(cells[n : n + 1]))
+    ]:
         print(f"Leaving out columns without numbers: {', '.join(header[n] for n in words)}", file=sys.stderr)
         columns = [n for n in columns if n not in words]
     trials = defaultdict(list)

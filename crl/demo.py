@@ -1,0 +1,44 @@
+"""`crl demo`: simulate, fit, score and draw."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import pyplot
+
+from crl import plots
+from crl.parameters.estimator import ParameterVAE
+from crl.reproduce.scoring import score
+from crl.systems import simulate
+
+_STORY = """\
+A particle on a spring that is slack near the origin. Each trajectory has its own stiffness k and
+dampings c_x and c_y. The model sees x, y, vx and vy, and is told only that there are three constants."""
+
+
+def run(folder: Path, seed: int) -> None:
+    print(_STORY, flush=True)
+    train, test = simulate("local_particle", 5000, seed=seed), simulate("local_particle", 5000, seed=seed + 1)
+    model = ParameterVAE(3, seed=seed, max_steps=1000, verbose=True).fit(train.states)
+    scores = score(model, test)
+    print(
+        f"\nWithout the truth, the model says:\n{model.diagnose()}\n\nAgainst the truth, on new trajectories:"
+    )
+    print(f"MCC {scores['mcc']:.3f}, and F1 {scores['f1']:.3f} for where each parameter acts (1 is perfect).")
+
+    tokens = train.token_names
+    columns = [*tokens, *(f"parameter {n}" for n in range(3))]
+    pyplot.switch_backend("agg")
+    pictures: dict[str, Any] = {
+        "parameters": plots.plot_parameters(
+            test.parameters, model.transform(test.states), test.parameter_names
+        ),
+        "graph": [plots.plot_graph(model.local_graphs(test.states), tokens, columns)],
+        "interventions": plots.plot_interventions(model, [[2.0, -1.0, 0.5, 1.5]], 23, names=tokens),
+        "training": plots.plot_training(model),
+    }
+    for name, axes in pictures.items():
+        figure = np.ravel(axes)[0].figure
+        figure.savefig(folder / f"{name}.png", dpi=110)
+        pyplot.close(figure)
+    print(f"Wrote {', '.join(f'{name}.png' for name in pictures)} to {folder}")

@@ -1,0 +1,83 @@
+"""Runs an experiment's fits side by side, and keeps each one's result as soon as it is there."""
+
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from rich.console import Console
+from rich.progress import track
+
+Case = dict[str, Any]
+Figures = dict[str, float]
+
+
+class Experiment(NamedTuple):
+    fit: Callable[..., Figures]  # Takes a case's settings and a seed, and `data` if it needs a file.
+    cases: Sequence[Case]
+    seeds: int
+    needs: str | None = None  # A file within the folder of real recordings.
+
+
+def run(experiment: Experiment, table: Path, jobs: int, **arguments: Any) -> pd.DataFrame:
+    """Adds to `table` the fits that it lacks, and returns all that it holds."""
+    labels = [*experiment.cases[0], "seed"]
+    rows = _read(table, labels)
+    done = [_key(row, labels) for row in rows]
+    wanted = [{**case, "seed": seed} for seed in range(experiment.seeds) for case in experiment.cases]
+    missing = [case for case in wanted if _key(case, labels) not in done]
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+    try:
+        fits = [pool.submit(_fit, experiment.fit, case, arguments) for case in missing]
+        for fit in track(as_completed(fits), table.stem, len(fits), console=Console(stderr=True)):
+            rows.append(fit.result())
+            partial = table.with_suffix(".partial")
+            pd.DataFrame(rows).sort_values(labels).to_csv(partial, index=False, float_format="%.4g")
+            os.replace(partial, table)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return pd.read_csv(table)
+
+
+def summarise(results: pd.DataFrame) -> pd.DataFrame:
+    """A row for each case, with every figure's median and range over the seeds."""
+    columns = list(results.columns)
+    labels, figures = columns[: columns.index("seed")], columns[columns.index("seed") + 1 :]
+    groups = results.groupby(labels) if labels else results.groupby(lambda _: 0)
+
+    def cell(values: pd.Series) -> str:
+        median, low, high = (f"{x:.0f}" if x >= 100 else f"{x:.3g}" for x in values.quantile([0.5, 0, 1]))
+        return median if low == high else f"{median} ({low}–{high})"
+
+    return groups[figures].agg(cell).assign(seeds=groups.size()).reset_index(drop=not labels)
+
+
+def _key(row: dict[str, Any], labels: list[str]) -> list[str]:
+    """A fit's settings as the table spells them."""
+    return [f"{row[label]:.4g}" if isinstance(row[label], float) else str(row[label]) for label in labels]
+
+
+def _read(table: Path, labels: list[str]) -> list[Any]:
+    if not table.exists():
+        return []
+    try:
+        results = pd.read_csv(table)
+        if list(results.columns[: len(labels)]) != labels:
+            raise ValueError(f"its first columns are not {labels}")
+        if results.isna().any(axis=None):
+            raise ValueError("it has empty cells")
+        results[results.columns[len(labels) - 1 :]].astype(float)
+    except ValueError as error:
+        raise ValueError(f"Cannot resume from {table}: {error}. Move it, or choose another folder.") from None
+    return results.to_dict("records")
+
+
+def _fit(fit: Callable[..., Figures], case: Case, arguments: dict[str, Any]) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    start = time.perf_counter()
+    return {**case, **fit(**case, **arguments), "seconds": round(time.perf_counter() - start)}

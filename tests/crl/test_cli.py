@@ -1,0 +1,50 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from crl.cli import app
+from crl.reproduce.parameters import EXPERIMENTS
+
+
+def crl(*words):
+    return CliRunner().invoke(app, list(map(str, words)), env={"COLUMNS": "200"})
+
+
+def test_help_names_every_experiment_without_loading_torch():
+    assert all(name in crl("reproduce", "--help").output for name in EXPERIMENTS)
+    program = "import sys, crl.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["reproduce", "figure"], "Choose from: parameters"),
+        (["reproduce", "spare", "--system", "bounce"], "does not use the system 'bounce'"),
+        (["reproduce", "ball-drops", "--data", "absent"], "Point --data"),
+        (["demo", "-o", __file__], "Cannot write to"),
+    ],
+)
+def test_bad_arguments(words, message):
+    result = crl(*words)
+    assert result.exit_code == 2
+    assert message in result.output
+
+
+@pytest.mark.slow
+def test_demo(tmp_path):
+    result = crl("demo", "-o", tmp_path)
+    mcc, f1 = map(float, re.search(r"MCC ([\d.]+), and F1 ([\d.]+)", result.output).groups())
+    assert mcc > 0.95
+    assert f1 > 0.9
+    assert len(list(tmp_path.glob("*.png"))) == 4
+
+
+@pytest.mark.slow
+def test_reproduce_on_real_ball_drops(recordings, tmp_path):
+    result = crl("reproduce", "ball-drops", "--seeds", 1, "--data", recordings, "-o", tmp_path)
+    assert "against drag" in result.output
+    assert len((tmp_path / "ball-drops.csv").read_text().splitlines()) == 2
