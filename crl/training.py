@@ -74,12 +74,15 @@ class Trainer:
         Args:
             loss: Draws a batch and returns its loss. Like `schedule`, it gets the fraction of the phase done.
             evaluate: Figures on held-out data, among them a "score", which is better when lower.
-            keep_best: Ends with the weights that scored best.
+            keep_best: Ends with the weights that scored best, which may be those that it began with.
             finished: Given the scores so far, says whether to end early.
         """
         optimizer, setbacks, step = Soap(module.parameters(), rate), 0, 0
         scores: list[float] = []
         best = good = _snapshot(module)
+        module.eval()
+        with torch.no_grad():
+            lowest = evaluate()["score"]
         interval = max(10, min(100, steps // 20))
         task = None if self.progress is None else self.progress.add_task(self.label + phase, total=steps)
         while step < steps and not self.stop_reason:
@@ -92,7 +95,8 @@ class Trainer:
                     figures = evaluate()
                 if finite := math.isfinite(figures["score"]):
                     good = _snapshot(module)
-                    best = good if figures["score"] <= min(scores, default=math.inf) else best
+                    if not figures["score"] > lowest:
+                        best, lowest = good, figures["score"]
                     scores.append(figures["score"])
                     self.history.append({"phase": phase, "step": self.steps, **figures})
                     if finished and finished(scores):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from crl.parameters import likelihood
 from crl.parameters.layers import gated_blocks
@@ -53,9 +54,15 @@ class Encoder(nn.Module):
         self.register_buffer("used", torch.ones(sizes.params, dtype=torch.bool))
         self.register_buffer("floor", torch.full((sizes.outputs,), likelihood.FINEST_SCALE))
 
-    def forward(self, steps: Transitions, bilinear: bool = False) -> Evidence:
+    def forward(self, steps: Transitions, bend: str = "all") -> Evidence:
+        """`bend` says what may be nonlinear in the state: "nothing", the "mean" and its noise, or "all"."""
         known = torch.cat([steps.states.flatten(1), steps.inputs.flatten(1)], 1)
-        out = self.direct(known) if bilinear else self.direct(known) + self.head(self.trunk(known))
+        out = self.direct(known)
+        if bend == "all":
+            out = out + self.head(self.trunk(known))
+        elif bend == "mean":
+            part = self.trunk(known) @ self.head.weight[: 2 * self.sizes.outputs].T
+            out = out + F.pad(part, (0, self.sizes.params * self.sizes.outputs))
         mean, log_scale, slopes = out.unflatten(1, (-1, self.sizes.outputs)).tensor_split([1, 2], 1)
         variance = likelihood.variance(log_scale[:, 0], self.floor)
         return Evidence(steps.targets.flatten(1) - mean[:, 0], variance, slopes * self.used[:, None])
@@ -64,6 +71,15 @@ class Encoder(nn.Module):
     def infer(self, steps: Transitions) -> Posterior:
         parts = [pool(self(chunk), chunk, reweightings=4) for chunk in steps.chunks()]
         return Posterior(*map(torch.cat, zip(*parts, strict=True)))
+
+    @torch.no_grad()
+    def reset_linear_part(self) -> None:
+        self.direct.reset_parameters()
+        self.direct.weight.mul_(0.1), self.direct.bias.zero_()
+
+    @torch.no_grad()
+    def straighten_slopes(self) -> None:
+        self.head.weight[2 * self.sizes.outputs :] = 0
 
     @torch.no_grad()
     def remix(self, matrix: Tensor, shift: Tensor | None = None) -> None:

@@ -12,6 +12,15 @@ def variance(log_scale: Tensor, floor: float | Tensor = FINEST_SCALE) -> Tensor:
     return (2 * log_scale.clamp(-20, 4)).exp() + floor**2
 
 
+def floor_for(squared_errors: Tensor) -> Tensor:
+    """The least noise to assume for each variable, given its errors [step, ...].
+
+    With less, the many steps that are easy to predict outweigh rare events, and a parameter that shows only
+    in those is never found. It also keeps an overconfident network from scoring worse than an ignorant one.
+    """
+    return (0.8 * squared_errors.detach().mean(0).sqrt()).clamp(FINEST_SCALE, 1)
+
+
 def surprise(squared_error: Tensor, variance: Tensor) -> Tensor:
     """The negative log-likelihood of each value, up to a constant."""
     nu = DEGREES_OF_FREEDOM

@@ -137,7 +137,9 @@ def decode_sample(decoder: Decoder, steps: Transitions, params: Tensor) -> tuple
 
 def held_out_figures(prediction: Prediction, steps: Transitions) -> Figures:
     squares = (prediction.mean - steps.targets).square()
-    surprise = likelihood.surprise(squares, likelihood.variance(prediction.log_scale))
+    surprise = likelihood.surprise(
+        squares, likelihood.variance(prediction.log_scale, likelihood.floor_for(squares))
+    )
     return {
         "error": squares.mean().item(),
         "surprise": surprise.mean().item(),

@@ -1,8 +1,10 @@
 """Fits the encoder on its own, by its marginal likelihood, and then aligns it."""
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +16,12 @@ from crl.parameters.transitions import Transitions
 from crl.training import Figures, Trainer, constant
 
 BATCH = 640
-_RATE, _BILINEAR_STEPS, _SHORTEST = 3e-3, 200, 1000
-# The least noise that is assumed, relative to a variable's typical error. With less, the many steps that
-# are easy to predict outweigh rare events, and a parameter that shows only in those is never found.
-_FLOOR_PER_ERROR, _FLOOR_RATE = 0.8, 0.02
+_ATTEMPTS, _BILINEAR_STEPS, _BILINEAR_RATE = 4, 300, 7e-3
+_RATE, _LINEAR_STEPS, _SHORTEST = 3e-3, 600, 1000
 # Errors below this no longer prolong the search. A direction is idle if, under this much noise, the data
 # would remove less than a tenth of its prior variance.
 _NEGLIGIBLE, _MOST_LEFT = 0.1, 0.9
-_RECENTRING = 0.05
+_FLOOR_RATE, _RECENTRING = 0.02, 0.05
 _MOST_STEPS_TO_SURVEY = 40_000
 
 
@@ -29,23 +29,21 @@ def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Tr
     """Returns the number of steps that it took, which is a measure of how hard the system is."""
     latest: list[Posterior] = []
 
-    def loss(_: float, bilinear: bool = False, sharpening: bool = False) -> Tensor:
-        if (
-            latest and sharpening
-        ):  # Any earlier, it would shrink slopes that have yet to find their parameter.
+    def loss(_: float, bend: str = "all", sharpening: bool = False) -> Tensor:
+        # Any earlier, recentring would shrink the slopes that have yet to find their parameter.
+        if latest and sharpening:
             _recentre(encoder, latest[0])
         batch = train.sample(BATCH)
-        evidence = encoder(batch, bilinear)
+        evidence = encoder(batch, bend)
         with torch.no_grad():  # As in expectation-maximisation, the posterior is held fixed.
             latest[:] = [pool(evidence, batch, reweightings=1)]
         squares = expected_error(evidence, latest[0], batch)
-        wanted = (_FLOOR_PER_ERROR * squares.detach().mean(0).sqrt()).clamp(likelihood.FINEST_SCALE, 1)
-        encoder.floor.lerp_(wanted, _FLOOR_RATE)
+        encoder.floor.lerp_(likelihood.floor_for(squares), _FLOOR_RATE)
         surprise = likelihood.surprise(squares, evidence.variance)
         return likelihood.balanced_mean(surprise, evidence.variance, 0.5 if sharpening else 1)
 
-    def evaluate(by_error: bool = False) -> Figures:
-        evidence = encoder(held)
+    def evaluate(bend: str = "all", by_error: bool = False) -> Figures:
+        evidence = encoder(held, bend)
         posterior = pool(evidence, held, reweightings=1)
         squares = expected_error(evidence, posterior, held)
         bound = likelihood.surprise(squares, evidence.variance).mean()
@@ -53,13 +51,27 @@ def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Tr
         error = squares.mean().item()
         return {"error": error, "score": math.log(error + _NEGLIGIBLE**2) if by_error else bound.item()}
 
-    encoder.floor.fill_(_FLOOR_PER_ERROR)
     sharpen = partial(loss, sharpening=True)
-    search = partial(trainer.run, evaluate=partial(evaluate, by_error=True), rate=_RATE, schedule=constant)
-    # A slope that is linear in the state cannot take a different sign in each region of it. Starting
-    # there keeps a parameter from coming out multiplied by the sign of a variable that never crosses zero.
-    search("bilinear", encoder, partial(loss, bilinear=True), steps=min(_BILINEAR_STEPS, max_steps))
-    explored = search("explore", encoder, loss, steps=max_steps, finished=_stalled)
+
+    def search(phase: str, bend: str, steps: int, **options: Any) -> int:
+        fit, score = partial(loss, bend=bend), partial(evaluate, bend, by_error=True)
+        return trainer.run(phase, encoder, fit, score, steps=min(steps, max_steps), **options)
+
+    # A slope that is linear in the state cannot take a different sign in each region of it. Starting there
+    # keeps a parameter from coming out multiplied by the sign of a variable that seldom crosses zero.
+    # That fit is quick but has local optima, so it is tried several times.
+    attempts = []
+    for _ in range(_ATTEMPTS):
+        encoder.reset_linear_part()
+        encoder.floor.fill_(0.8)
+        search("bilinear", "nothing", _BILINEAR_STEPS, rate=_BILINEAR_RATE)
+        with torch.no_grad():
+            attempts.append((evaluate("nothing")["error"], copy.deepcopy(encoder.state_dict())))
+    encoder.load_state_dict(min(attempts, key=lambda attempt: attempt[0])[1])
+    until_stalled = {"rate": _RATE, "schedule": constant, "finished": _stalled}
+    search("linear slopes", "mean", _LINEAR_STEPS, **until_stalled)
+    encoder.straighten_slopes()
+    explored = search("explore", "all", max_steps, **until_stalled)
     steps = max(explored // 2, min(_SHORTEST, max_steps))
     trainer.run("sharpen", encoder, sharpen, evaluate, steps=steps, rate=_RATE)
 

@@ -78,6 +78,7 @@ def _read(table: Path, labels: list[str]) -> list[Any]:
 
 
 def _fit(fit: Callable[..., Figures], case: Case, arguments: dict[str, Any]) -> dict[str, Any]:
+    """On one thread, so that its processor time is the time that it takes on an idle machine."""
     torch.set_num_threads(1)
-    start = time.perf_counter()
-    return {**case, **fit(**case, **arguments), "seconds": round(time.perf_counter() - start)}
+    start = time.process_time()
+    return {**case, **fit(**case, **arguments), "seconds": round(time.process_time() - start)}
