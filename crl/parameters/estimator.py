@@ -116,7 +116,8 @@ class ParameterVAE(BaseEstimator):
             )
         _check_changes(trajectories)
 
-        scaling = Scaling.fit(states, drives, choose_lag(states, drives) if self.lag == "auto" else self.lag)
+        lag = choose_lag(states, drives) if self.lag == "auto" else int(self.lag)
+        scaling = Scaling.fit(_as_tokens(trajectories, least=lag + 2), drives, lag)
         _, tokens, features = states[0].shape
         sizes = Sizes(tokens, features, scaling.lag, drives[0].shape[1], int(self.n_params))
         steps = scaling.transitions(states, drives, recordings)

@@ -18,8 +18,9 @@ _PREDICTABLE, _ENOUGH = 0.4, 0.3
 
 def choose_lag(states: Sequence[Floats], inputs: Sequence[Floats]) -> int:
     """The least lag that serves every variable."""
-    longest = min(_LONGEST, min(map(len, states)) - 2)
-    past, drives, change = cut_windows(states, inputs, longest)
+    longest = min(_LONGEST, int(np.median([len(x) for x in states])) - 2)
+    usable = [n for n, x in enumerate(states) if len(x) > longest]
+    past, drives, change = cut_windows([states[n] for n in usable], [inputs[n] for n in usable], longest)
     rng = np.random.default_rng(0)
     rows = rng.permutation(len(past))[:_MOST_STEPS]
     history = np.concatenate([past[rows].reshape(len(rows), -1, longest), drives[rows]], 1)

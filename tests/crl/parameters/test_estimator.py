@@ -11,6 +11,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from crl import ParameterVAE
 from crl.parameters import decoders, likelihood
+from crl.systems import simulate
 from sparse_attn.backends.cpu import extension
 
 X = np.random.default_rng(0).normal(size=(8, 9, 2)).cumsum(1)
@@ -194,6 +195,12 @@ def test_bad_settings(quick, name, value):
 def test_bad_calls(driven, call, message):
     with pytest.raises(ValueError, match=message):
         call(driven)
+
+
+def test_one_short_trajectory_is_refused_and_does_not_shorten_the_lag(quick):
+    positions = list(simulate("oscillator", 8).states)
+    with pytest.raises(ValueError, match=r"X\[8\] has too few time steps: 3"):
+        quick().fit([*positions, positions[0][:3]])
 
 
 def test_before_fit():
