@@ -1,7 +1,7 @@
 """Checks the trajectories that users pass to an estimator."""
 
-from collections.abc import Sequence
-from numbers import Integral
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,11 @@ def check_trajectories(values: Any, name: str, ranks: Sequence[int], layout: str
     """Returns one array a trajectory. They may differ in length only, and `ranks` count their own axes."""
     if isinstance(values, pd.DataFrame | str | bytes | dict) or not np.iterable(values):
         raise TypeError(f"{name} must be an array {layout} or a list of trajectories, got {type(values)}.")
-    arrays = [as_floats(trajectory, f"{name}[{n}]") for n, trajectory in enumerate(values)]
+    plain = type(values) is np.ndarray and values.ndim > 1 and values.dtype.kind == "f"
+    if plain and (np.abs(whole := values.astype(np.float64)) < _LARGEST).all():  # Many short ones are slow.
+        arrays = list(whole)
+    else:
+        arrays = [as_floats(trajectory, f"{name}[{n}]") for n, trajectory in enumerate(values)]
     if not arrays:
         raise ValueError(f"{name} holds no trajectory.")
     first = arrays[0].shape
@@ -97,3 +101,14 @@ def check_integer(name: str, value: Any, *, minimum: int) -> int:
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
     return int(value)
+
+
+def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
+    if not isinstance(value, str) or value not in list(choices):
+        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}.")
+
+
+def check_positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < np.inf:
+        raise ValueError(f"{name} must be a positive number, got {value!r}.")
+    return float(value)

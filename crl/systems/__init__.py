@@ -1,6 +1,20 @@
-"""Simulated dynamical systems whose parameters and causal graphs are known."""
+"""Simulated dynamical systems whose parameters, latents and causal graphs are known."""
 
+from crl.systems.cart_pole import CartPole
 from crl.systems.catalog import SYSTEMS, simulate
+from crl.systems.latent import SparseProcess, WindowProcess
+from crl.systems.regimes import PATHS, Process, Sample, mixing_path
 from crl.systems.simulation import Simulation
 
-__all__ = ["SYSTEMS", "Simulation", "simulate"]
+__all__ = [
+    "PATHS",
+    "SYSTEMS",
+    "CartPole",
+    "Process",
+    "Sample",
+    "Simulation",
+    "SparseProcess",
+    "WindowProcess",
+    "mixing_path",
+    "simulate",
+]

@@ -1,0 +1,61 @@
+"""Reads a text file line by line, with errors that name the file and the line."""
+
+import codecs
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+Source = str | os.PathLike[str]
+
+_LARGEST_FILE = 2**30
+_LARGEST_NUMBER = 1e30
+
+
+class Line(NamedTuple):
+    path: Path
+    number: int
+    words: list[str]
+
+    def error(self, problem: str) -> ValueError:
+        return ValueError(f"{self.path}, line {self.number}: {problem}")
+
+    def numbers(self, count: int, skip: int = 0) -> list[float]:
+        """The words after the first `skip`, which must be `count` finite numbers."""
+        if (found := len(self.words) - skip) != count:
+            raise self.error(f"expected {count} numbers, but found {found}. Is the file damaged or cut off?")
+        return [self._number(word) for word in self.words[skip:]]
+
+    def _number(self, word: str) -> float:
+        try:
+            value = float(word)
+        except ValueError:
+            value = math.nan
+        if not abs(value) < _LARGEST_NUMBER:
+            raise self.error(f"{word[:40]!r} is not a usable number. Correct it, or cut the recording there.")
+        return value
+
+
+def read_lines(source: Source, comment: str = "#", separators: Sequence[str] = ()) -> list[Line]:
+    """The lines that are neither blank nor a comment, split at white space and at `separators`."""
+    path = Path(source)
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a file. Name one recording.")
+    if path.stat().st_size > _LARGEST_FILE:
+        raise ValueError(f"{path} is larger than 1 GiB. Split it into several recordings.")
+    content = path.read_bytes()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("latin-1")
+    if "\0" in text:
+        raise ValueError(f"{path} is not a text file. If it is an archive, unpack it first.")
+    for separator in separators:
+        text = text.replace(separator, " ")
+    rows = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = [Line(path, n, row.split()) for n, row in enumerate(rows, 1)]
+    if not (lines := [line for line in lines if line.words and not line.words[0].startswith(comment)]):
+        raise ValueError(f"{path} is empty.")
+    return lines

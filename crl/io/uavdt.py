@@ -1,0 +1,40 @@
+"""Vehicle tracks in the format of the UAVDT benchmark."""
+
+import numpy as np
+
+from crl.io.recording import Recording
+from crl.io.text import Source, read_lines
+from crl.trajectories import check_positive
+
+_COLUMNS = 9  # Frame, track, left, top, width, height, out of view, occlusion, category.
+_LONGEST_GAP = 15
+
+
+def read_uavdt(path: Source, *, rate: float = 30.0) -> dict[int, Recording]:
+    """Reads each track as the velocity of its box's centre, in pixels a second, with y downwards.
+
+    A gap of up to 15 frames is interpolated. A track with a longer one keeps its longest stretch, and one
+    with a single frame is left out. The centres themselves are in `Recording.position`.
+    """
+    check_positive("rate", rate)
+    boxes: dict[int, dict[int, tuple[float, float]]] = {}
+    for line in read_lines(path, separators=",;"):
+        frame, track, left, top, width, height, *_ = line.numbers(_COLUMNS)
+        if not all(number.is_integer() and abs(number) < 2**53 for number in (frame, track)):
+            raise line.error("the frame and the track, in the first two columns, must be whole numbers.")
+        centre = left + width / 2, top + height / 2
+        if boxes.setdefault(int(track), {}).setdefault(int(frame), centre) != centre:
+            raise line.error(f"track {track:.0f} already has another box in frame {frame:.0f}.")
+    recordings = {}
+    for number, centres in sorted(boxes.items()):
+        frames = np.sort(list(centres))
+        frames = max(np.split(frames, np.flatnonzero(np.diff(frames) > _LONGEST_GAP + 1) + 1), key=len)
+        if len(frames) > 1:
+            every, known = np.arange(frames[0], frames[-1] + 1), np.array([centres[n] for n in frames])
+            position = np.stack([np.interp(every, frames, axis) for axis in known.T], 1)
+            recordings[number] = Recording(
+                np.gradient(position, 1 / rate, axis=0), ("vx", "vy"), rate, position
+            )
+    if not recordings:
+        raise ValueError(f"{path} holds no track of two frames or more.")
+    return recordings
