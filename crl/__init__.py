@@ -1,21 +1,23 @@
-"""Finds a system's hidden parameters from recorded trajectories."""
+"""Finds a system's hidden parameters, and its drift between regimes, from recorded trajectories."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from crl.mechanisms.estimator import MechanismMoE
     from crl.parameters.estimator import ParameterVAE
     from crl.parameters.identifiability import agreed_identifiability, identifiability
 
-__all__ = ["ParameterVAE", "agreed_identifiability", "identifiability"]
+__all__ = ["MechanismMoE", "ParameterVAE", "agreed_identifiability", "identifiability"]
 
 # Loaded at first use, so that the command line answers without waiting for torch.
 _HOMES = {
+    "MechanismMoE": "crl.mechanisms.estimator",
     "ParameterVAE": "crl.parameters.estimator",
     "agreed_identifiability": "crl.parameters.identifiability",
     "identifiability": "crl.parameters.identifiability",
 }
-_MODULES = ("metrics", "plots", "systems")
+_MODULES = ("io", "metrics", "plots", "systems")
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 app = typer.Typer(
-    help="Finds a system's hidden parameters from its trajectories.",
+    help="Finds a system's hidden parameters, and its drift between regimes, from its trajectories.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -34,7 +34,9 @@ def reproduce(
     name: Annotated[
         str,
         typer.Argument(
-            help="parameters, spare, oscillator, ball-drops, comparison, logit-ablation or kl-ablation."
+            help="For ParameterVAE: parameters, spare, oscillator, ball-drops, comparison, logit-ablation or "
+            "kl-ablation. For MechanismMoE: synthetic, sample-efficiency, impurity, sparse, cart-pole, gait, "
+            "performers or vehicles."
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for NAME.csv.")] = Path(
@@ -49,7 +51,7 @@ def reproduce(
 ) -> None:
     """Rerun a published experiment and print its table. Run it again to go on after an interruption."""
     from crl.reproduce import runner
-    from crl.reproduce.parameters import EXPERIMENTS
+    from crl.reproduce.catalog import EXPERIMENTS
 
     if name not in EXPERIMENTS:
         _fail(f"There is no experiment {name!r}. Choose from: {', '.join(EXPERIMENTS)}.")
@@ -69,7 +71,7 @@ def reproduce(
         )
     except (OSError, ValueError) as error:
         _fail(str(error))
-    print(runner.summarise(results).to_string(index=False))
+    print(runner.tabulate(results, experiment))
     print(f"Medians, with the range over the seeds. Every fit is in {output / name}.csv")
 
 

@@ -1,4 +1,4 @@
-"""Scores of found parameters and graphs against the true ones."""
+"""Scores of found parameters, latents, weights and graphs against the true ones."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import linear_sum_assignment
 
-__all__ = ["GraphScores", "graph_scores", "match_parameters", "nonlinear_mcc", "r2_matrix"]
+__all__ = [
+    "GraphScores",
+    "correlation_matrix",
+    "graph_scores",
+    "match_parameters",
+    "mixing_correlation",
+    "nonlinear_mcc",
+    "pearson_mcc",
+    "r2_matrix",
+]
 
 _Floats = NDArray[np.float64]
 
@@ -61,11 +70,7 @@ def r2_matrix(true: ArrayLike, found: ArrayLike, *, seed: int = 0) -> _Floats:
     array, ``[n_true, n_found]``
         Values in [0, 1]. A constant column, or a fit that is worse than the mean, scores 0.
     """
-    targets, sources = _check_matrix(true, "true", "sample"), _check_matrix(found, "found", "sample")
-    if len(targets) != len(sources):
-        raise ValueError(
-            f"true has {len(targets)} samples and found has {len(sources)}. Give the same ones in both."
-        )
+    targets, sources = _check_samples(true, found)
     if len(targets) < _MIN_SAMPLES:
         raise ValueError(
             f"A held-out R² needs at least {_MIN_SAMPLES} samples, got {len(targets)}. "
@@ -105,6 +110,42 @@ def match_parameters(r2: ArrayLike) -> NDArray[np.intp]:
             "Fit more parameters, or pass r2.T to match the found ones to the true."
         )
     return linear_sum_assignment(scores, maximize=True)[1]
+
+
+def pearson_mcc(true: ArrayLike, found: ArrayLike) -> float:
+    """The mean absolute correlation between true and found latents, after matching them one to one.
+
+    This is the TRACE poster's MCC. Unlike `nonlinear_mcc`, it counts a curved relation as an error. The
+    arguments are those of `correlation_matrix`.
+
+    Examples
+    --------
+    >>> true = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> round(pearson_mcc(true, -3 * true[:, ::-1]), 3)
+    1.0
+    """
+    scores = np.abs(correlation_matrix(true, found))
+    return float(scores[np.arange(len(scores)), match_parameters(scores)].mean())
+
+
+def mixing_correlation(true: ArrayLike, found: ArrayLike) -> float:
+    """The correlation over time between true and found weights ``[time, regime]``, as a mean over regimes.
+
+    Regimes whose true weight never changes are left out. It ignores offsets, so report the error too.
+    """
+    if np.shape(true) != np.shape(found):
+        raise ValueError(f"true has shape {list(np.shape(true))} and found has {list(np.shape(found))}.")
+    correlations = correlation_matrix(true, found).diagonal()[np.ptp(true, axis=0) > 0]
+    if not len(correlations):
+        raise ValueError("The true weights never change, so nothing correlates with them. Use the error.")
+    return float(correlations.mean())
+
+
+def correlation_matrix(true: ArrayLike, found: ArrayLike) -> _Floats:
+    """Pearson correlations of ``[sample, n_true]`` with ``[sample, n_found]``. A constant column scores 0."""
+    centred = [part - part.mean(axis=0) for part in map(_rescale, _check_samples(true, found))]
+    targets, sources = (part / np.maximum(np.linalg.norm(part, axis=0), 1e-300) for part in centred)
+    return np.clip(targets.T @ sources, -1, 1)
 
 
 def graph_scores(true: ArrayLike, found: ArrayLike) -> GraphScores:
@@ -202,6 +243,15 @@ def _rescale(columns: _Floats) -> _Floats:
     centred = columns - np.median(columns, axis=0)
     scale = np.abs(centred).max(axis=0)
     return centred / np.where(scale > 0, scale, 1)
+
+
+def _check_samples(true: ArrayLike, found: ArrayLike) -> tuple[_Floats, _Floats]:
+    targets, sources = _check_matrix(true, "true", "sample"), _check_matrix(found, "found", "sample")
+    if len(targets) != len(sources):
+        raise ValueError(
+            f"true has {len(targets)} samples and found has {len(sources)}. Give the same ones in both."
+        )
+    return targets, sources
 
 
 def _check_matrix(values: ArrayLike, name: str, rows: str) -> _Floats:

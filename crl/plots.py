@@ -5,15 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from crl.trajectories import as_floats
 
 if TYPE_CHECKING:
+    from crl.mechanisms.estimator import MechanismMoE
     from crl.parameters.estimator import ParameterVAE
 
-__all__ = ["plot_graph", "plot_interventions", "plot_parameters", "plot_training"]
+__all__ = [
+    "plot_graph",
+    "plot_interventions",
+    "plot_mixing",
+    "plot_parameters",
+    "plot_regime_graphs",
+    "plot_simplex",
+    "plot_training",
+]
 
 _Names = Sequence[str] | None
 _PANELS = {"error": "held-out squared error", "paths": "paths in a step", "multiplier": "multiplier λ"}
@@ -101,6 +111,79 @@ def plot_training(model: "ParameterVAE", axes: Any = None) -> np.ndarray:
     axes[0].legend(frameon=False, ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1))
     axes[-1].set_xlabel("step")
     return axes
+
+
+def plot_mixing(
+    weights: ArrayLike,
+    std: ArrayLike | None = None,
+    names: _Names = None,
+    outside: ArrayLike | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each regime's weight over time, with its 95% band. The frames that are `outside` are grey."""
+    weights = _check_weights(weights)
+    steps, labels = np.arange(len(weights)), _labels(names, weights.shape[1], "regime")
+    for name, values, shape in (("std", std, weights.shape), ("outside", outside, steps.shape)):
+        if values is not None and np.shape(values) != shape:
+            raise ValueError(f"{name} must have shape {list(shape)}, got {list(np.shape(values))}.")
+    ax = ax or _grid(None, 1, 1, (7, 2.8))[0, 0]
+    handles: list[Artist] = [*ax.plot(steps, weights)]
+    if std is not None:
+        low, high = (np.clip(weights + sign * 1.96 * as_floats(std, "std"), 0, 1) for sign in (-1, 1))
+        for n, line in enumerate(ax.lines[-len(labels) :]):
+            ax.fill_between(steps, low[:, n], high[:, n], color=line.get_color(), alpha=0.2, linewidth=0)
+    if outside is not None and np.any(outside):
+        edges, marked = np.repeat(steps, 2) + np.tile([-0.5, 0.5], len(steps)), np.repeat(outside, 2).tolist()
+        handles.append(ax.fill_between(edges, -0.03, 1.03, marked, color="0.88", linewidth=0, zorder=0))
+        labels.append("outside")
+    ax.set(xlabel="frame", ylabel="weight", ylim=(-0.03, 1.03), xmargin=0)
+    ax.legend(handles, labels, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def plot_simplex(weights: ArrayLike, names: _Names = None, ax: Axes | None = None) -> Axes:
+    """The path between corners that stand for the regimes. With more than three, it is a projection."""
+    weights = _check_weights(weights)
+    count = weights.shape[1]
+    angles = 2 * np.pi * (np.arange(count) + 0.5) / count
+    corners = -np.column_stack([np.sin(angles), np.cos(angles)])
+    ax = ax or _grid(None, 1, 1, (4.2, 3.4))[0, 0]
+    ax.fill(*corners.T, facecolor="none", edgecolor="0.6")
+    ax.plot(*(weights @ corners).T, color="0.6", linewidth=0.8)
+    points = ax.scatter(*(weights @ corners).T, c=np.arange(len(weights)), s=14, zorder=3)
+    for (x, y), label in zip(1.18 * corners, _labels(names, count, "regime"), strict=True):
+        ax.text(x, y, label, ha="center", va="center")
+    ax.set(aspect="equal", xlim=(-1.4, 1.4), ylim=(-1.3, 1.3))
+    ax.set_axis_off()
+    ax.figure.colorbar(points, ax=ax, label="frame", shrink=0.6)
+    return ax
+
+
+def plot_regime_graphs(model: "MechanismMoE", axes: Any = None) -> np.ndarray:
+    """Each regime's edge probabilities. An edge that not all regimes have is ringed."""
+    graphs = model.graphs()
+    count, latents, sources = graphs.shape
+    axes = _grid(axes, count, 1, (2 + 0.25 * sources, 0.4 + 0.22 * latents), sharex=True)[:, 0]
+    own = (graphs > 0.5) & ~(graphs > 0.5).all(0)
+    for ax, graph, ringed, label in zip(
+        axes, graphs, own, _labels(list(model.regimes_), count, ""), strict=True
+    ):
+        image = ax.imshow(graph, cmap="Blues", vmin=0, vmax=1)
+        ax.scatter(*np.nonzero(ringed.T), s=50, facecolors="none", edgecolors="tab:orange", linewidths=1.5)
+        for border in range(latents, sources, latents):
+            ax.axvline(border - 0.5, color="black", linewidth=1)
+        ax.set(title=label, ylabel="latent", yticks=range(latents))
+    axes[-1].set_xticks(range(sources), [str(n % latents) for n in range(sources)])
+    axes[-1].set_xlabel(f"depends on latent, by delay 1 to {sources // latents}")
+    axes[0].figure.colorbar(image, ax=axes, label="edge probability", shrink=0.5)
+    return axes
+
+
+def _check_weights(weights: ArrayLike) -> np.ndarray:
+    array = as_floats(weights, "weights")
+    if array.ndim != 2 or len(array) == 0 or array.shape[1] < 2:
+        raise ValueError(f"weights must have shape [time, regime], got {list(array.shape)}.")
+    return array
 
 
 def _grid(axes: Any, rows: int, columns: int, cell: tuple[float, float], **sharing: Any) -> np.ndarray:

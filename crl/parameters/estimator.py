@@ -22,7 +22,14 @@ from crl.parameters.rollout import check_start, roll_out
 from crl.parameters.scaling import Scaling
 from crl.parameters.transitions import Sizes, Transitions
 from crl.training import isolated
-from crl.trajectories import Floats, check_groups, check_inputs, check_integer, check_trajectories
+from crl.trajectories import (
+    Floats,
+    check_choice,
+    check_groups,
+    check_inputs,
+    check_integer,
+    check_trajectories,
+)
 
 _LAYOUT = "[trajectory, time, variable] or [trajectory, time, object, feature]"
 _LEAST_RECORDINGS = 4
@@ -188,9 +195,8 @@ class ParameterVAE(BaseEstimator):
         return self._diagnosis
 
     def _check_settings(self) -> Settings:
-        for name, choices in (("decoder", fitting.DECODERS), ("recipe", fitting.RECIPES)):
-            if getattr(self, name) not in list(choices):
-                raise ValueError(f"{name} must be one of {list(choices)}, got {getattr(self, name)!r}.")
+        check_choice("decoder", self.decoder, fitting.DECODERS)
+        check_choice("recipe", self.recipe, fitting.RECIPES)
         for name in ("n_params", "n_restarts", "max_steps"):
             check_integer(name, getattr(self, name), minimum=1)
         check_integer("seed", self.seed, minimum=0)

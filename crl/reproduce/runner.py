@@ -22,6 +22,7 @@ class Experiment(NamedTuple):
     cases: Sequence[Case]
     seeds: int
     needs: str | None = None  # A file within the folder of real recordings.
+    published: Sequence[tuple[Case, Figures]] = ()  # The authors' figures, for the cases that have any.
 
 
 def run(experiment: Experiment, table: Path, jobs: int, **arguments: Any) -> pd.DataFrame:
@@ -57,7 +58,23 @@ def summarise(results: pd.DataFrame) -> pd.DataFrame:
     return groups[figures].agg(cell).assign(seeds=groups.size()).reset_index(drop=not labels)
 
 
-def _key(row: dict[str, Any], labels: list[str]) -> list[str]:
+def tabulate(results: pd.DataFrame, experiment: Experiment) -> str:
+    """The summary as text. With published figures, it has a column for each case and theirs beside it."""
+    summary, labels = summarise(results), list(experiment.cases[0])
+    if not experiment.published:
+        return summary.to_string(index=False)
+    columns = {}
+    for row in summary.to_dict("records"):
+        key = _key(row, labels)
+        name = " ".join(key) or "ours"
+        columns[name] = {figure: cell for figure, cell in row.items() if figure not in labels}
+        for case, figures in experiment.published:
+            if _key(case, labels) == key:
+                columns[f"published ({name})" if labels else "published"] = dict(figures.items())
+    return pd.DataFrame(columns, dtype=object).fillna("").rename_axis(columns=" ".join(labels)).to_string()
+
+
+def _key(row: dict[Any, Any], labels: list[str]) -> list[str]:
     """A fit's settings as the table spells them."""
     return [f"{row[label]:.4g}" if isinstance(row[label], float) else str(row[label]) for label in labels]
 

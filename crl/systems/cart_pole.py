@@ -63,7 +63,9 @@ class CartPole(Process):
                 state,
             )
         latents, inputs = np.stack(states[-steps:], 1), np.stack(forces[-steps:], 1)[..., None]
-        return Sample(*(array.astype(np.float32) for array in (render(latents), latents, inputs)))
+        return Sample(
+            render(latents).astype(np.float32), latents.astype(np.float32), inputs.astype(np.float32)
+        )
 
 
 def _control(state: Floats, rates: Floats, gravity: Floats) -> Floats:

@@ -1,5 +1,7 @@
 """Latent processes of lag 2, seen through a nonlinear mixing: the TRACE benchmark, and a sparse variant."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.stats import ortho_group
 
@@ -15,7 +17,7 @@ def leak(x: Floats) -> Floats:
     return np.maximum(x, _SLOPE * x)
 
 
-_BENDS = {"leaky": leak, "smooth": np.tanh}
+_BENDS: dict[str, Callable[[Floats], Floats]] = {"leaky": leak, "smooth": np.tanh}
 
 
 class _LatentProcess(Process):
@@ -82,9 +84,8 @@ class WindowProcess(_LatentProcess):
 
     def _follow(self, weights: Floats, rng: np.random.Generator) -> Sample:
         windows = self._run(weights.reshape(-1, 1, weights.shape[2]), rng)
-        return Sample(
-            *(a.reshape(*weights.shape[:2], 3, -1) for a in (windows.observations, windows.latents))
-        )
+        shape = *weights.shape[:2], 3, -1
+        return Sample(windows.observations.reshape(shape), windows.latents.reshape(shape))
 
 
 class SparseProcess(_LatentProcess):

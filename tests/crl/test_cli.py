@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from crl.cli import app
-from crl.reproduce.parameters import EXPERIMENTS
+from crl.reproduce.catalog import EXPERIMENTS
 
 
 def crl(*words):

@@ -1,0 +1,1 @@
+"""MechanismMoE: how a system drifts between its known regimes."""

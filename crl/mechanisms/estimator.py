@@ -1,0 +1,252 @@
+"""MechanismMoE, the estimator that users call."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted
+
+from crl.mechanisms import mixing, switching
+from crl.mechanisms.diagnosis import Diagnosis, Usual, diagnose, find_centroids
+from crl.mechanisms.fitting import Fitter
+from crl.mechanisms.front import Units, choose_encoder, fit_front
+from crl.mechanisms.mixing import Forecasts
+from crl.mechanisms.model import Preparation, encode, forecast
+from crl.mechanisms.sequences import Format, check_active, check_regimes
+from crl.mechanisms.windows import Windows, split, window_ends
+from crl.training import Trainer, isolated
+from crl.trajectories import Floats, check_choice, check_groups, check_integer
+
+_ENCODERS = ("auto", "invertible", "vae", "convolutional")
+_SWITCHING = {"hard_switching": switching.hard_switching, "soft_switching": switching.soft_switching}
+_LEAST_WINDOWS, _MOST_SURVEYED = 20, 2000
+_MOST_SOURCES = 256
+
+
+class MechanismMoE(BaseEstimator):
+    """Learns a system's regimes from recordings of each, and then follows its drift between them.
+
+    It needs no equations and no recording of a transition. docs/mechanisms.md is its guide.
+
+    Parameters
+    ----------
+    n_latents : int
+        How many variables describe a frame. At most the number of columns.
+    lag : int
+        How many frames a step reads.
+    seed : int
+    encoder : {"auto", "invertible", "vae", "convolutional"}
+        "auto" is convolutional for pictures. Otherwise it is invertible, behind a projection onto `n_latents`
+        principal components, unless those lose much and there is enough data for the VAE.
+    n_restarts : int
+        Short starts, of which the most likely on held-out data is trained on.
+    max_steps : int
+        The steps of the main phase of training. The others take shares of it.
+    verbose : bool
+        Shows progress bars.
+
+    Attributes
+    ----------
+    regimes_ : array
+        The labels, sorted.
+    encoder_ : str
+    history_ : DataFrame
+        The held-out negative log-likelihood and the edges a regime, along the training.
+    """
+
+    def __init__(
+        self,
+        n_latents: int = 8,
+        lag: int = 2,
+        seed: int = 0,
+        *,
+        encoder: str = "auto",
+        n_restarts: int = 6,
+        max_steps: int = 1500,
+        verbose: bool = False,
+    ) -> None:
+        self.n_latents = n_latents
+        self.lag = lag
+        self.seed = seed
+        self.encoder = encoder
+        self.n_restarts = n_restarts
+        self.max_steps = max_steps
+        self.verbose = verbose
+
+    def fit(self, X: Any, regimes: Any, inputs: Any = None, groups: Any = None) -> Self:
+        """Learns the latents, and an expert for each regime.
+
+        Parameters
+        ----------
+        X : array, tensor, or list of sequences of any lengths
+            ``[sequence, time, observation]``, evenly sampled and in any units. Pictures are
+            ``[sequence, time, height, width]``, with or without a last axis of channels.
+        regimes : ``[sequence]``
+            A str or an int for each. A sequence stays in its regime throughout.
+        inputs : ``[sequence, time, input]``, optional
+            Known drives. Frame ``t`` drives the step from ``t`` to ``t + 1``.
+        groups : ``[sequence]``, optional
+            Sequences with the same label are held out together.
+        """
+        latents, lag, restarts, steps = (
+            check_integer(name, getattr(self, name), minimum=1)
+            for name in ("n_latents", "lag", "n_restarts", "max_steps")
+        )
+        check_integer("seed", self.seed, minimum=0)
+        check_choice("encoder", self.encoder, _ENCODERS)
+        form, sequences = Format.read_first(X, inputs, lag)
+        labels, numbers = check_regimes(regimes, len(sequences.lengths))
+        recordings = check_groups(groups, len(numbers))
+        counts = np.bincount(numbers, sequences.lengths - lag)
+        self._check_sizes(form, dict(zip(labels.tolist(), counts, strict=True)))
+        kind = choose_encoder(sequences.rows, form.frame, latents) if self.encoder == "auto" else self.encoder
+
+        with isolated(self.seed), Progress(console=Console(stderr=True), disable=not self.verbose) as bars:
+            trainer = Trainer(progress=bars)
+            front = fit_front(sequences.rows, form.frame, latents, kind, trainer, 2 * steps)
+            prepare = Preparation(front, Units.fit(sequences.inputs), lag)
+            windows, lost = prepare(sequences, "X")
+            train, held_out = (
+                windows._replace(ends=ends) for ends in split(sequences.lengths, numbers, recordings, lag)
+            )
+            fitter = Fitter(train, held_out, len(numbers) / counts.sum(), steps)
+            network = fitter.fit(latents, kind == "vae", restarts, trainer)
+
+            def survey(part: Windows) -> list[Forecasts]:
+                return [forecast(network, part, lost, ends[None, :_MOST_SURVEYED]) for ends in part.ends]
+
+            centroids = find_centroids([encode(network, train.frames[ends]) for ends in train.ends])
+            unseen = survey(held_out)
+            usual = Usual.fit([*survey(train), *unseen], centroids)
+
+        self._diagnosis = diagnose(unseen, centroids, labels.tolist(), trainer.stop_reason)
+        self._format, self._prepare, self._network = form, prepare, network
+        self._centroids, self._usual = centroids, usual
+        self.regimes_, self.encoder_, self.history_ = labels, kind, pd.DataFrame(trainer.history)
+        if trainer.stop_reason:
+            message = f"Training stopped because {trainer.stop_reason}. The last good weights were kept."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """Returns the latents ``[sequence, time, n_latents]``, or a list for sequences of unequal length.
+
+        Each holds only up to a monotone map, and their order means nothing.
+        """
+        check_is_fitted(self)
+        rows, _, lengths = self._format.read_frames(X)
+        with isolated(0):
+            latents = encode(self._network, torch.from_numpy(self._prepare.front(rows, "X")[0]).float())
+        if np.ptp(lengths) == 0:
+            return latents.reshape(len(lengths), lengths[0], -1)
+        return np.split(latents, np.cumsum(lengths)[:-1])
+
+    def mixing(
+        self,
+        x: Any,
+        inputs: Any = None,
+        active: Any = None,
+        method: str = "experts",
+        return_std: bool = False,
+        *,
+        window: int | None = None,
+    ) -> Any:
+        """Returns the regimes' weights ``[time, regime]``. Each row is not negative and sums to 1.
+
+        Parameters
+        ----------
+        x : array
+            One recording ``[time, observation]``, several that share a path ``[recording, time,
+            observation]``, or independent windows ``[recording, time, lag + 1, observation]``.
+        inputs : array, optional
+            With the leading axes of `x`.
+        active : list of labels, optional
+            The regimes that may take part, in the order of the columns. The default is `regimes_`.
+        method : {"experts", "centroid", "hard_switching", "soft_switching"}
+            "centroid" is the poster's least squares on the latents' means. The last two are baselines that
+            can only switch between regimes: a hidden Markov model's best path, and its posterior.
+        return_std : bool
+            Also returns each weight's standard error. It leaves out the error of the fit itself.
+        window : int, optional
+            For "centroid", smooths with a moving average of this many frames. The default is a penalty on
+            roughness, whose strength is chosen from the recording.
+        """
+        check_is_fitted(self)
+        check_choice("method", method, ("experts", "centroid", *_SWITCHING))
+        if window is not None and check_integer("window", window, minimum=1) and method != "centroid":
+            raise ValueError(f'window serves method="centroid" only, and method is {method!r}.')
+        if return_std and method in _SWITCHING:
+            raise ValueError(f'{method} has no error bars. Use "experts" or "centroid" with return_std.')
+        chosen = check_active(active, self.regimes_.tolist())
+        forecasts, latents = self._forecast(x, inputs)
+        forecasts, centroids = forecasts.among(chosen), self._centroids.among(chosen)
+        unseen = latents.shape[1] - forecasts.lost.shape[1]
+        if method in _SWITCHING:
+            return _SWITCHING[method](np.pad(forecasts.log_likelihood(), ((0, 0), (unseen, 0), (0, 0))))
+        if window is not None:
+            weights, variance = mixing.by_centroid_window(latents, centroids, window)
+            return (weights, np.sqrt(variance)) if return_std else weights
+        if method == "centroid":
+            weights, smoother = mixing.by_centroids(latents, centroids)
+        else:
+            weights, smoother = mixing.by_experts(forecasts, centroids, unseen)
+        return (weights, np.sqrt(smoother.variance())) if return_std else weights
+
+    def graphs(self) -> Floats:
+        """Returns each edge's probability, ``[regime, latent, (delay - 1) * n_latents + source]``.
+
+        The model reads an edge whose probability is above 0.5, and is blind to the others.
+        """
+        check_is_fitted(self)
+        logits = self._network.experts.reader.logits
+        return logits[..., : self._format.lag * logits.shape[1]].double().sigmoid().numpy()
+
+    def diagnose(self, x: Any = None, inputs: Any = None) -> Diagnosis:
+        """Says what to trust, and warns of each doubt. Print the result.
+
+        Given a recording as for `mixing`, it also marks the frames that no mixture explains.
+        """
+        check_is_fitted(self)
+        diagnosis = self._diagnosis
+        if x is not None:
+            forecasts, latents = self._forecast(x, inputs)
+            unseen = latents.shape[1] - forecasts.lost.shape[1]
+            weights, _ = mixing.by_experts(forecasts, self._centroids, unseen)
+            outside = self._usual.outside(forecasts, self._centroids, weights)
+            diagnosis = diagnosis.with_recording(outside, len(latents))
+        for doubt in diagnosis.warnings:
+            warnings.warn(doubt, stacklevel=2)
+        return diagnosis
+
+    def _forecast(self, x: Any, inputs: Any) -> tuple[Forecasts, Floats]:
+        """Also returns the latents at every time step, which may start before the first window ends."""
+        sequences, recordings, unseen = self._format.read_path(x, inputs)
+        with isolated(0):
+            windows, lost = self._prepare(sequences, "x")
+            ends = torch.from_numpy(window_ends(sequences.lengths, windows.lag)[0]).view(recordings, -1)
+            forecasts = forecast(self._network, windows, lost, ends)
+            if not unseen:
+                return forecasts, forecasts.latents
+            return forecasts, encode(self._network, windows.frames).reshape(
+                recordings, sequences.lengths[0], -1
+            )
+
+    def _check_sizes(self, form: Format, windows: dict[Any, float]) -> None:
+        for label, count in windows.items():
+            if count < _LEAST_WINDOWS:
+                raise ValueError(
+                    f"The regime {label!r} has only {count:.0f} steps after the first {self.lag} frames of "
+                    f"its sequences. Record at least {_LEAST_WINDOWS}, and better several hundred."
+                )
+        if self.n_latents > (columns := np.prod(form.frame)):
+            raise ValueError(f"X has only {columns} columns. Set n_latents to {columns} or fewer.")
+        if (sources := self.lag * self.n_latents + form.n_inputs) > _MOST_SOURCES:
+            raise ValueError(f"lag × n_latents + inputs is {sources}. Lower it to {_MOST_SOURCES} or less.")
+        if self.encoder == "convolutional" and len(form.frame) < 2:
+            raise ValueError('encoder="convolutional" needs pictures: X as [sequence, time, height, width].')

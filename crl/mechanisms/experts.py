@@ -1,0 +1,101 @@
+"""One inverse transition for each regime, which turns a latent and its history into that step's noise."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from crl.mechanisms.flow import Bend
+from sparse_attn import SparseCausalAttention
+
+FREEDOM = 8.0  # Of the noise, which is Student's t: near normal, and forgiving of a glitch.
+
+_HIDDEN = 16
+_GATE_SCALE = 1e4  # So large that the scores are all but 0, and every source weighs the same.
+_FIRST_LOGIT, _LOGIT_GAIN = 5.0, 10.0  # The gain lets logits move faster than weights.
+_SMALL_CHANGE = 0.2  # Well beyond it, a regime's change is no longer shrunk.
+
+
+class Prediction(NamedTuple):
+    """Each is [regime, latent, window]. The noise is (target - shift) / exp(log_scale)."""
+
+    shift: Tensor
+    log_scale: Tensor
+
+    def surprise(self, target: Tensor) -> Tensor:
+        """The negative log-likelihood of each latent, up to a constant."""
+        noise = (target - self.shift) * (-self.log_scale).exp()
+        return (FREEDOM + 1) / 2 * torch.log1p(noise.square() / FREEDOM) + self.log_scale
+
+
+class Reader(nn.Module):
+    """Lets each latent of each regime read the sources to which it has an edge.
+
+    A source's token holds its value in a slot of its own, and its key is that slot. A latent's query thus
+    holds its edges' logits, and attention returns the history with the other slots at 0. The keys ignore
+    the values: a gate that saw the data could pass it on without showing an edge.
+    """
+
+    def __init__(self, regimes: int, latents: int, sources: int) -> None:
+        super().__init__()
+        self.attention = SparseCausalAttention(
+            sources, 1, bias=False, batch_first=True, gate_scale=_GATE_SCALE, normalize="all"
+        ).requires_grad_(False)
+        self.attention.in_proj_weight.copy_(torch.eye(sources).repeat(3, 1))
+        self.attention.out_proj.weight.copy_(sources * torch.eye(sources))
+        self.shared = nn.Parameter(torch.full((latents * sources,), _FIRST_LOGIT / _LOGIT_GAIN))
+        self.own = nn.Parameter(torch.zeros(regimes * latents * sources))
+        self.shape = regimes, latents, sources
+
+    @property
+    def logits(self) -> Tensor:
+        return _LOGIT_GAIN * (self.shared.view(self.shape[1:]) + self.own.view(self.shape))
+
+    def forward(self, sources: Tensor, gates: str) -> tuple[Tensor, Tensor, Tensor]:
+        """Adds a latent axis to [regime, source, window]. Also returns the edge count and the penalty."""
+        regimes, count, windows = sources.shape
+        queries = (self.logits / _GATE_SCALE).repeat_interleave(windows, 0)
+        values = torch.diag_embed(sources.mT.flatten(0, 1))
+        keys = torch.eye(count, device=sources.device).expand_as(values)
+        self.attention.gates = gates
+        result = self.attention.attend(queries, keys, values, paths=torch.ones_like(values[..., :1]))
+        assert result.paths is not None
+        assert result.logit_penalty is not None
+        read = result.out.unflatten(0, (regimes, windows)).permute(0, 2, 3, 1)
+        return read, result.paths.sum() / len(values), result.logit_penalty.mean()
+
+
+class Experts(nn.Module):
+    """A small network for each latent. A regime adds its own change to the first layer, which all share.
+
+    So the regimes pool their data, and what does not differ between them cancels in a mixture.
+    """
+
+    def __init__(self, regimes: int, latents: int, sources: int) -> None:
+        super().__init__()
+        self.bend, self.reader = Bend(latents), Reader(regimes, latents, sources)
+        # Unit 0 is linear, and the last source is a constant.
+        self.first = nn.Parameter(0.1 * torch.randn(latents, 1 + _HIDDEN, sources + 1))
+        self.changes = nn.Parameter(torch.zeros(regimes, *self.first.shape))
+        self.second = nn.Parameter(0.03 * torch.randn(latents, 2, _HIDDEN))
+        self.log_scale = nn.Parameter(torch.zeros(latents))
+        self.log_scale_changes = nn.Parameter(torch.zeros(regimes * latents))
+
+    def forward(self, read: Tensor) -> Prediction:
+        """`read` is [regime, latent, source, window], and may have size 1 on its first two axes."""
+        weights, read = self.first + self.changes, F.pad(read, (0, 0, 0, 1), value=1.0)
+        if read.shape[1] == 1:
+            units = (weights.flatten(1, 2) @ read[:, 0]).unflatten(1, weights.shape[1:3])
+        else:
+            units = weights @ read
+        linear, hidden = units.split([1, _HIDDEN], 2)
+        shift, spread = (self.second @ hidden.relu()).unbind(2)
+        log_scale = self.log_scale + self.log_scale_changes.view(len(weights), -1)
+        return Prediction(linear[:, :, 0] + shift, log_scale[..., None] + spread.tanh())
+
+    def complexity(self) -> Tensor:
+        """Group lassos, which favour few sources for a latent, and fewer changes for a regime."""
+        sources, changes = ((w.square().sum(-2) + 1e-8).sqrt() for w in (self.first, self.changes))
+        changed = _SMALL_CHANGE * torch.log1p(changes / _SMALL_CHANGE).sum()
+        return sources.sum() + self.second.square().sum() + 4 * changed

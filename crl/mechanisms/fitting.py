@@ -1,0 +1,95 @@
+"""Stage 1: short restarts with every edge open, and then the best of them is fitted and pruned."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from crl.mechanisms import autoencoder
+from crl.mechanisms.flow import Flow
+from crl.mechanisms.network import Network
+from crl.mechanisms.windows import Windows
+from crl.training import Figures, Trainer, constant, hold_then_decay
+
+_WINDOWS_A_STEP, _WINDOWS_SCORED = 240, 1500
+_ROUNDS = 4
+_DEPTH_PRICE = 0.25  # Nats a latent. A flow of one round extrapolates better, so a deep one must earn it.
+_LEAST_HISTORY_WEIGHT = 0.2
+_LEAST_SHRINKAGE = 0.03  # However much data there is, sparsity must still choose the latents' rotation.
+_LEAST_EDGE_PRICE = 0.005  # Nats a window.
+_GAUGE_WEIGHT, _LOGIT_WEIGHT = 0.1, 1e-5
+
+
+class _Phase(NamedTuple):
+    name: str
+    share: float  # Of `max_steps`.
+    rate: float
+    gates: str
+    schedule: Callable[[float], float] = hold_then_decay
+
+
+_START = _Phase("start", 1 / 3, 0.02, "open", constant)
+_FIT = _Phase("fit", 1, 0.015, "open")
+_PRUNE = _Phase("prune", 1 / 3, 0.003, "sample", constant)
+_POLISH = _Phase("polish", 1 / 3, 0.003, "threshold")
+
+
+class Fitter:
+    """`first_share` is the share of the windows that start a sequence, whose history is new evidence."""
+
+    def __init__(self, train: Windows, held_out: Windows, first_share: float, max_steps: int) -> None:
+        self.train, self.max_steps, self.regimes = train, max_steps, len(train.ends)
+        self.held_out = held_out.spread(math.ceil(_WINDOWS_SCORED / self.regimes))
+        self.history_weight = max(first_share, _LEAST_HISTORY_WEIGHT)
+        count = sum(map(len, train.ends))
+        self.shrinkage = 2 / math.sqrt(count)
+        self.edge_price = max(_LEAST_EDGE_PRICE, math.log(count) / count)
+
+    def fit(self, n_latents: int, variational: bool, n_restarts: int, trainer: Trainer) -> Network:
+        """Leaves in `trainer` the history of the restart that was kept."""
+        features, inputs = self.train.frames.shape[1], self.train.inputs.shape[1]
+        starts: list[tuple[float, Network, Trainer]] = []
+        for rounds in [_ROUNDS] * n_restarts + ([] if variational else [1]):
+            encoder = autoencoder.dense(features, n_latents) if variational else Flow(n_latents, rounds)
+            network = Network(encoder, self.regimes, n_latents, self.train.lag, inputs)
+            attempt = Trainer(f"restart {len(starts) + 1}: ", trainer.progress)
+            attempt.steps = trainer.steps
+            self._run(_START, network, attempt)
+            score = self._evaluate(network, _START)["score"] + _DEPTH_PRICE * n_latents * (rounds > 1)
+            starts.append((score if math.isfinite(score) else math.inf, network, attempt))
+        _, network, attempt = min(starts, key=lambda start: (bool(start[2].stop_reason), start[0]))
+        trainer.history += attempt.history
+        trainer.steps, trainer.stop_reason = attempt.steps, trainer.stop_reason or attempt.stop_reason
+        for phase in (_FIT, _PRUNE, _POLISH):
+            self._run(phase, network, trainer)
+        return network.requires_grad_(False)
+
+    def _run(self, phase: _Phase, network: Network, trainer: Trainer) -> None:
+        reader = network.experts.reader
+        for logits in (reader.shared, reader.own):
+            logits.requires_grad_(phase is _PRUNE)
+        trainer.run(
+            phase.name,
+            network,
+            lambda _: self._loss(network, phase),
+            lambda: self._evaluate(network, phase),
+            steps=math.ceil(phase.share * self.max_steps),
+            rate=phase.rate,
+            schedule=phase.schedule,
+            keep_best=phase is not _PRUNE,
+        )
+
+    def _loss(self, network: Network, phase: _Phase) -> Tensor:
+        losses = network(self.train.draw(math.ceil(_WINDOWS_A_STEP / self.regimes)), phase.gates)
+        shrinkage = self.shrinkage if phase is _POLISH else max(self.shrinkage, _LEAST_SHRINKAGE)
+        penalty = shrinkage * network.experts.complexity() + _GAUGE_WEIGHT * losses.gauge
+        # At first the history counts in full: its density guides the flow past poor optima.
+        history_weight = 1.0 if phase is _START else self.history_weight
+        gates = self.edge_price * losses.edges + _LOGIT_WEIGHT * losses.logits
+        return losses.step + history_weight * losses.history + penalty + gates
+
+    def _evaluate(self, network: Network, phase: _Phase) -> Figures:
+        losses = network(self.held_out, "open" if phase.gates == "open" else "threshold")
+        edges = (network.experts.reader.logits > 0).sum().item() / self.regimes
+        return {"score": (losses.step + self.history_weight * losses.history).item(), "edges": edges}

@@ -1,0 +1,135 @@
+"""Stage 2: the regimes' weights at every step of a recording."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+
+from crl.mechanisms.experts import FREEDOM
+from crl.mechanisms.smoother import Likelihood, Smoother, project_to_simplex
+from crl.trajectories import Floats
+
+_MOST_ROUNDS, _SETTLED = 20, 2e-3
+_TINY = 1e-300
+
+
+class Forecasts(NamedTuple):
+    """What the experts make of some recordings that share a path."""
+
+    latents: Floats  # [recording, time, latent]
+    previous: Floats  # [recording, time, latent]: one frame before.
+    lost: Floats  # [recording, time]: the mean squared part of the frame that the latents do not hold.
+    target: Floats  # [recording, time, latent]: the latents where their noise is additive.
+    shift: Floats  # [recording, time, latent, regime]
+    log_scale: Floats  # [recording, time, latent, regime]
+
+    def among(self, regimes: Sequence[int]) -> "Forecasts":
+        return self._replace(shift=self.shift[..., regimes], log_scale=self.log_scale[..., regimes])
+
+    def noise(self, weights: Floats) -> tuple[Floats, Floats]:
+        """The noise in units of its scale, and that scale. A mixture averages the shifts and log-scales."""
+        shift, log_scale = ((part @ weights[..., None])[..., 0] for part in (self.shift, self.log_scale))
+        return (self.target - shift) * np.exp(-log_scale), np.exp(log_scale)
+
+    def log_likelihood(self) -> Floats:
+        """Under each pure regime, ``[recording, time, regime]``, up to a constant."""
+        noise = (self.target[..., None] - self.shift) * np.exp(-self.log_scale)
+        return -((FREEDOM + 1) / 2 * np.log1p(noise**2 / FREEDOM) + self.log_scale).sum(2)
+
+
+class Centroids(NamedTuple):
+    means: Floats  # [regime, latent]
+    covariance: Floats  # Within a regime.
+
+    def among(self, regimes: Sequence[int]) -> "Centroids":
+        return self._replace(means=self.means[list(regimes)])
+
+    def whiten(self, offsets: Floats) -> Floats:
+        return offsets @ np.linalg.inv(np.linalg.cholesky(self.covariance)).T
+
+    def likelihood(self, latents: Floats, weights: Floats | None = None) -> Likelihood:
+        """Of latents that scatter about a mixture of the means. `weights` discount it by their misfit."""
+        means, offsets = (self.whiten(part - self.means.mean(0)) for part in (self.means, latents))
+        discount = 1.0
+        if weights is not None:
+            residuals = offsets - weights @ means
+            discount = memory(residuals) * max(float(np.mean(residuals**2)), 1)
+        precision = np.tile(len(latents) * means @ means.T, (latents.shape[1], 1, 1))
+        return Likelihood(offsets.sum(0) @ means.T / discount, precision / discount)
+
+
+def by_experts(forecasts: Forecasts, centroids: Centroids, unseen: int) -> tuple[Floats, Smoother]:
+    """The likelihood of each window: that of its step under the experts, times that of where it starts.
+
+    Each round fits a Gaussian to it at the weights so far. The path begins `unseen` steps before the
+    forecasts do.
+    """
+    _, steps, _, regimes = forecasts.shift.shape
+    weights = np.full((unseen + steps, regimes), 1 / regimes)
+    for _ in range(_MOST_ROUNDS):
+        step = step_likelihood(forecasts, weights[unseen:])
+        start = centroids.likelihood(forecasts.previous, weights[unseen:])
+        parts = (np.insert(a + b, [0] * unseen, 0, 0) for a, b in zip(step, start, strict=True))
+        smoother = Smoother(Likelihood(*parts))
+        before, weights = weights, smoother.path()
+        if np.abs(weights - before).max() < _SETTLED:
+            break
+    return weights, smoother
+
+
+def step_likelihood(forecasts: Forecasts, weights: Floats) -> Likelihood:
+    """One round of reweighted least squares, in the shifts and the log-scales together."""
+    noise, scale = forecasts.noise(weights)
+    trust = (FREEDOM + 1) / (FREEDOM + noise**2)
+    shifts, log_scales = (p - p.mean(-1, keepdims=True) for p in (forecasts.shift, forecasts.log_scale))
+    shifts = shifts / scale[..., None]
+    scores = (trust * noise)[..., None] * shifts + (trust * noise**2 - 1)[..., None] * log_scales
+    precision = _gram(shifts * np.sqrt(trust)[..., None]) + 2 * _gram(log_scales)
+    dispersion = np.sum(scores**2) / max(np.einsum("tkk->", precision), _TINY)
+    discount = memory(trust * noise) * max(dispersion, 1)
+    information = scores.sum((0, 2)) + (precision @ weights[..., None])[..., 0]
+    return Likelihood(information / discount, precision / discount)
+
+
+def by_centroids(latents: Floats, centroids: Centroids) -> tuple[Floats, Smoother]:
+    """The poster's least squares on latents [recording, time, latent], with a penalty on roughness."""
+    weights = Smoother(centroids.likelihood(latents)).path()
+    smoother = Smoother(centroids.likelihood(latents, weights))
+    return smoother.path(), smoother
+
+
+def by_centroid_window(latents: Floats, centroids: Centroids, window: int) -> tuple[Floats, Floats]:
+    """The poster's Proj(B⁺(z - μ₀)) of a moving average, and its variance were the frames independent."""
+    inverse = np.linalg.pinv(centroids.means[1:] - centroids.means[0])
+    inverse = np.column_stack([-inverse.sum(1), inverse])
+    mean, counts = moving_average(latents.mean(0), window)
+    weights = np.eye(len(centroids.means))[0] + (mean - centroids.means[0]) @ inverse
+    variance = np.diag(inverse.T @ centroids.covariance @ inverse) / (len(latents) * counts)
+    return project_to_simplex(weights), variance
+
+
+def moving_average(values: Floats, window: int) -> tuple[Floats, Floats]:
+    """Along the first of two axes, with a window that shrinks at the ends, and the frames in each window."""
+    window = min(window, 2 * len(values))
+    share = uniform_filter1d(np.ones((len(values), 1)), window, axis=0, mode="constant")
+    return uniform_filter1d(values, window, axis=0, mode="constant") / share, share * window
+
+
+def _gram(features: Floats) -> Floats:
+    rows = features.transpose(1, 0, 2, 3).reshape(features.shape[1], -1, features.shape[3])
+    return rows.transpose(0, 2, 1) @ rows
+
+
+def memory(residuals: Floats) -> float:
+    """How many steps are worth one independent step, from the autocorrelation of [recording, time, latent].
+
+    A recording that the model describes leaves white noise. A real one does not, and counting every step in
+    full would make the path follow the misfit.
+    """
+    steps = residuals.shape[1]
+    power = np.abs(np.fft.rfft(residuals, 2 * steps, axis=1)) ** 2
+    covariance = np.fft.irfft(power.sum((0, 2)))[:steps]
+    correlation = covariance[1:] / max(covariance[0], _TINY)
+    lasting = np.logical_and.accumulate(correlation > 2 / np.sqrt(residuals.size))
+    return 1 + 2 * correlation[lasting].sum()

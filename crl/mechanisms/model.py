@@ -1,0 +1,58 @@
+"""A fitted model as arrays in and arrays out."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crl.mechanisms.autoencoder import Autoencoder
+from crl.mechanisms.front import Front, Units
+from crl.mechanisms.mixing import Forecasts
+from crl.mechanisms.network import Network
+from crl.mechanisms.sequences import Sequences
+from crl.mechanisms.windows import Windows
+from crl.trajectories import Floats
+
+_CHUNK = 2048
+
+
+class Preparation(NamedTuple):
+    """The frozen steps between the user's numbers and the network's."""
+
+    front: Front
+    input_units: Units
+    lag: int
+
+    def __call__(self, sequences: Sequences, name: str) -> tuple[Windows, Floats]:
+        """Also returns what the front loses of each frame."""
+        codes, lost = self.front(sequences.rows, name)
+        inputs = self.input_units.remove(sequences.inputs, "inputs")
+        frames, drives, blur = (torch.from_numpy(part).float() for part in (codes, inputs, self.front.blur))
+        return Windows(frames, drives, self.lag, blur, []), lost
+
+
+def encode(network: Network, frames: Tensor) -> Floats:
+    """From [frame, code] to [frame, latent]."""
+    return _as_array(torch.cat([network.encoder(chunk.T)[0].T for chunk in frames.split(_CHUNK)]))
+
+
+def forecast(network: Network, windows: Windows, lost: Floats, ends: Tensor) -> Forecasts:
+    """Shows every expert the windows that end at `ends`, which is [recording, time]."""
+    parts = []
+    for chunk in ends.flatten().split(_CHUNK):
+        latents, target, prediction = network.weigh(windows.cut(chunk[None]))
+        left = torch.from_numpy(lost[chunk.numpy()])
+        if isinstance(network.encoder, Autoencoder):
+            left = network.encoder.compress(windows.frames[chunk])[1]
+        experts = (part.permute(2, 1, 0) for part in prediction)
+        parts.append((latents[:, 0].T, latents[:, 1].T, left, target.T, *experts))
+    return Forecasts(
+        *(_as_array(torch.cat(part).unflatten(0, ends.shape)) for part in zip(*parts, strict=True))
+    )
+
+
+def _as_array(values: Tensor) -> Floats:
+    if not np.isfinite(array := values.double().numpy()).all():
+        raise ValueError("The recording lies too far outside the fitted data. Are the units the same?")
+    return array

@@ -1,0 +1,138 @@
+"""Checks what users pass to MechanismMoE, and lays it out as rows."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from crl.trajectories import Floats, as_floats, check_inputs, check_trajectories
+
+_LAYOUT = "[sequence, time, observation] or [sequence, time, height, width(, channel)]"
+
+
+class Sequences(NamedTuple):
+    rows: Floats  # [frame, feature], one sequence after the other.
+    inputs: Floats  # [frame, input]: what drove the step to that frame.
+    lengths: NDArray[np.intp]
+
+
+class Format(NamedTuple):
+    """What the fitted data looked like, which later data must match."""
+
+    frame: tuple[int, ...]
+    columns: list[str] | None
+    n_inputs: int
+    lag: int
+
+    @classmethod
+    def read_first(cls, X: Any, inputs: Any, lag: int) -> tuple["Format", Sequences]:
+        arrays = check_trajectories(X, "X", [2, 3, 4], _LAYOUT)
+        _check_lengths(arrays, "X", lag)
+        sequences = _stack(arrays, inputs, None)
+        found = cls(arrays[0].shape[1:], next(iter(_column_names(X)), None), sequences.inputs.shape[1], lag)
+        found._check_columns(X, "X")
+        return found, sequences
+
+    def read_frames(self, X: Any) -> Sequences:
+        arrays = check_trajectories(X, "X", [2, 3, 4], _LAYOUT)
+        self._check_columns(X, "X")
+        self._check_frame(arrays[0].shape[1:], "X")
+        _check_lengths(arrays, "X", 0)
+        return _stack(arrays, None, None)
+
+    def read_path(self, x: Any, inputs: Any) -> tuple[Sequences, int, int]:
+        """Returns the sequences, the number of recordings, and the steps before the first window ends."""
+        self._check_columns(x, "x")
+        if isinstance(x, list | tuple) and len({len(part) for part in x if hasattr(part, "__len__")}) > 1:
+            raise ValueError("Recordings that share a path must be equally long. Pass others one at a time.")
+        array = as_floats(x, "x")
+        leading = array.shape[: max(array.ndim - len(self.frame), 0)]
+        if not 1 <= len(leading) <= 3 or 0 in leading or leading[2:] not in ((), (self.lag + 1,)):
+            frame = ", ".join(map(str, self.frame))
+            raise ValueError(
+                f"x must have shape [time, {frame}], [recording, time, {frame}] or "
+                f"[recording, time, lag + 1 = {self.lag + 1}, {frame}], but has {list(array.shape)}."
+            )
+        self._check_frame(array.shape[len(leading) :], "x")
+        arrays = list(array.reshape(-1, leading[-1], *self.frame))
+        _check_lengths(arrays[:1], "x", self.lag)
+        if inputs is not None:
+            inputs = as_floats(inputs, "inputs")
+            if inputs.ndim != len(leading) + 1 or inputs.shape[:-2] != leading[:-1]:
+                raise ValueError(
+                    f"inputs must have shape {[*leading, self.n_inputs]}, not {list(inputs.shape)}."
+                )
+            inputs = inputs.reshape(len(arrays), *inputs.shape[-2:])
+        recordings, unseen = leading[0] if len(leading) > 1 else 1, 0 if len(leading) == 3 else self.lag
+        return _stack(arrays, inputs, self.n_inputs), recordings, unseen
+
+    def _check_frame(self, frame: tuple[int, ...], name: str) -> None:
+        if frame != self.frame:
+            raise ValueError(
+                f"A frame of {name} has shape {list(frame)}, but the fit had {list(self.frame)}. "
+                "Pass the same columns as at fit."
+            )
+
+    def _check_columns(self, tables: Any, name: str) -> None:
+        for columns in _column_names(tables):
+            if self.columns is not None and columns != self.columns:
+                raise ValueError(f"{name} has the columns {columns}, where the fit has {self.columns}.")
+
+
+def check_regimes(regimes: Any, n_sequences: int) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    """Returns the sorted labels, and each sequence's place among them."""
+    labels = np.asarray(regimes.tolist() if hasattr(regimes, "tolist") else regimes, dtype=object)
+    if labels.shape != (n_sequences,):
+        raise ValueError(
+            f"regimes needs a label for each of {n_sequences} sequences, but has shape {list(labels.shape)}."
+        )
+    kind = str if isinstance(labels[0], str) else Integral
+    for n, label in enumerate(labels):
+        if not isinstance(label, kind):
+            raise TypeError(f"regimes[{n}] is {label!r}. The labels must be all strings, or all integers.")
+    names, numbers = np.unique(labels.tolist(), return_inverse=True)
+    if len(names) < 2:
+        raise ValueError(
+            f"There is only one regime, {labels[0]!r}. A mixture needs recordings of two or more."
+        )
+    return names, numbers
+
+
+def check_active(active: Any, known: list[Any]) -> list[int]:
+    if active is None:
+        return list(range(len(known)))
+    if isinstance(active, str) or not np.iterable(active):
+        raise TypeError(f"active must be a list of regimes, such as {known[:2]}, but is {active!r}.")
+    labels = active.tolist() if hasattr(active, "tolist") else list(active)
+    if unknown := [label for label in labels if label not in known]:
+        raise ValueError(f"active names the unknown regime {unknown[0]!r}. The fit had {known}.")
+    if not 2 <= len(labels) == len(set(labels)):
+        raise ValueError(f"active must name two or more regimes, each once, but is {labels}.")
+    return [known.index(label) for label in labels]
+
+
+def _column_names(tables: Any) -> list[list[str]]:
+    parts = tables if isinstance(tables, list | tuple) else [tables]
+    return [list(map(str, part.columns)) for part in parts if isinstance(part, pd.DataFrame)]
+
+
+def _check_lengths(arrays: Sequence[Floats], name: str, lag: int) -> None:
+    for n, array in enumerate(arrays):
+        if len(array) <= lag:
+            raise ValueError(
+                f"{name}{f'[{n}]' if len(arrays) > 1 else ''} is too short: it has {len(array)} frames, "
+                f"and needs {lag + 1} or more{f' at lag={lag}' if lag else ''}."
+            )
+
+
+def _stack(arrays: list[Floats], inputs: Any, n_inputs: int | None) -> Sequences:
+    lengths = np.array([len(array) for array in arrays])
+    drives = np.concatenate(check_inputs(inputs, lengths.tolist(), n_inputs))
+    driven = np.ones(lengths.sum(), bool)
+    driven[np.cumsum(lengths) - lengths] = False
+    aligned = np.zeros((len(driven), drives.shape[1]))
+    aligned[driven], aligned[~driven] = drives, drives[:1].sum(0)
+    return Sequences(np.concatenate(arrays).reshape(len(driven), -1), aligned, lengths)
