@@ -149,8 +149,9 @@ def plot_simplex(weights: ArrayLike, names: _Names = None, ax: Axes | None = Non
     corners = -np.column_stack([np.sin(angles), np.cos(angles)])
     ax = ax or _grid(None, 1, 1, (4.2, 3.4))[0, 0]
     ax.fill(*corners.T, facecolor="none", edgecolor="0.6")
-    ax.plot(*(weights @ corners).T, color="0.6", linewidth=0.8)
-    points = ax.scatter(*(weights @ corners).T, c=np.arange(len(weights)), s=14, zorder=3)
+    across, up = (weights @ corners).T
+    ax.plot(across, up, color="0.6", linewidth=0.8)
+    points = ax.scatter(across, up, c=np.arange(len(weights)), s=14, zorder=3)
     for (x, y), label in zip(1.18 * corners, _labels(names, count, "regime"), strict=True):
         ax.text(x, y, label, ha="center", va="center")
     ax.set(aspect="equal", xlim=(-1.4, 1.4), ylim=(-1.3, 1.3))

@@ -11,7 +11,14 @@ from sklearn.metrics import precision_recall_fscore_support
 from sklearn.neural_network import MLPRegressor
 
 from crl import metrics
-from crl.metrics import graph_scores, match_parameters, nonlinear_mcc, r2_matrix
+from crl.metrics import (
+    graph_scores,
+    match_parameters,
+    mixing_correlation,
+    nonlinear_mcc,
+    pearson_mcc,
+    r2_matrix,
+)
 
 quick = settings(max_examples=25, derandomize=True, deadline=None)
 
@@ -146,3 +153,16 @@ def test_docstring_examples():
     failed, attempted = doctest.testmod(metrics)
     assert attempted
     assert not failed
+
+
+def test_pearson_mcc_matches_one_to_one_and_counts_curves():
+    true = np.random.default_rng(0).normal(size=(5000, 2))
+    assert pearson_mcc(true, true[:, [0, 0]]) == pytest.approx(0.5, abs=0.02)
+    assert pearson_mcc(true, true**3) == pytest.approx(3 / 15**0.5, abs=0.03)
+    assert pearson_mcc(true, np.ones_like(true)) == 0
+
+
+def test_mixing_correlation_keeps_the_sign_and_skips_idle_regimes():
+    true = np.array([[1, 0, 0], [0.5, 0, 0.5], [0, 0, 1]])
+    assert mixing_correlation(true, true / 2 + 0.1) == pytest.approx(1)
+    assert mixing_correlation(true, true[::-1]) == pytest.approx(-1)

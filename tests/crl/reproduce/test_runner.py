@@ -33,3 +33,11 @@ def test_the_summary_shows_median_and_range():
     results = pd.DataFrame({"system": "a", "seed": [0, 1, 2], "mcc": [0.5, 0.99, 0.9]})
     assert runner.summarise(results).to_numpy().tolist() == [["a", "0.9 (0.5–0.99)", 3]]
     assert runner.summarise(results.drop(columns="system")).to_numpy().tolist() == [["0.9 (0.5–0.99)", 3]]
+
+
+def test_published_figures_stand_beside_their_case():
+    results = pd.DataFrame({"weight": [1e-5, 0.1], "seed": 0, "mcc": [0.5, 0.99]})
+    table = runner.tabulate(results, EXPERIMENT._replace(published=[({"weight": 0.1}, {"mcc": 0.75})]))
+    header, figures, _ = (line.split() for line in table.splitlines())
+    assert header == ["weight", "1e-05", "0.1", "published", "(0.1)"]
+    assert figures == ["mcc", "0.5", "0.99", "0.75"]

@@ -1,0 +1,69 @@
+"""Whole fits, held against the truth."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+from crl import MechanismMoE, metrics
+from crl.io import read_amc
+from crl.reproduce import gait
+from crl.reproduce.real import coarsen
+from crl.systems import CartPole, SparseProcess, mixing_path
+
+pytestmark = pytest.mark.slow
+
+PROCESS = SparseProcess(4, 3)
+PATH = mixing_path("bumps", 300, [0, 1, 2], 3)
+
+
+@pytest.fixture(scope="module")
+def model():
+    train = PROCESS.pure(30)
+    return MechanismMoE(4, n_restarts=3, max_steps=1000).fit(train.observations, train.regimes)
+
+
+def test_latents_and_graphs(model):
+    test = PROCESS.pure(5, seed=1)
+    true, found = test.latents.reshape(-1, 4), model.transform(test.observations).reshape(-1, 4)
+    assert metrics.pearson_mcc(true, found) > 0.95
+    order = metrics.match_parameters(np.abs(metrics.correlation_matrix(true, found)))
+    graphs = model.graphs()[:, order][..., np.r_[order, 4 + order]] > 0.5
+    assert metrics.graph_scores(PROCESS.graphs, graphs).f1 > 0.9
+
+
+def test_one_recording_is_followed_better_than_by_switching(model):
+    x = PROCESS.along(PATH).observations[0]
+    weights, std = model.mixing(x, return_std=True)
+    assert metrics.mixing_correlation(PATH, weights) > 0.95
+    assert np.mean(np.abs(weights - PATH) < 1.96 * std) > 0.8
+    assert np.abs(weights - PATH).mean() < np.abs(model.mixing(x, method="soft_switching") - PATH).mean() / 2
+
+
+def test_only_a_foreign_recording_is_outside(model):
+    x = PROCESS.along(PATH).observations[0]
+    with warnings.catch_warnings(action="error"):
+        assert not model.diagnose(x).outside.any()
+    with pytest.warns(UserWarning, match="frames lie outside"):
+        outside = model.diagnose(np.concatenate([x[:150], x[150::2]])).outside
+    assert not outside[:140].any()
+    assert outside[160:].all()
+
+
+def test_position_and_angle_from_pictures():
+    train, test = CartPole().pure(15), CartPole().pure(3, seed=1)
+    model = MechanismMoE(2, n_restarts=1, max_steps=500).fit(train.observations, train.regimes, train.inputs)
+    found = model.transform(test.observations)
+    assert metrics.pearson_mcc(test.latents.reshape(-1, 2), found.reshape(-1, 2)) > 0.95
+
+
+def test_a_real_start_from_standing(recordings):
+    _, regimes, X = zip(*gait._steady_trials(recordings), strict=True)
+    model = MechanismMoE(n_restarts=1, max_steps=600).fit(X, regimes)
+    x = coarsen(read_amc(recordings / "cmu-mocap" / "127_04.amc").values, 4)
+    run = model.mixing(x, active=["walk", "run"])[:, 1]
+    assert run[50] < 0.3 < 0.8 < run[-1]
+    with pytest.warns(UserWarning, match="outside"):
+        outside = model.diagnose(x).outside
+    assert outside[:25].all()
+    assert outside[60:].mean() < 0.2
