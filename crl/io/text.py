@@ -3,7 +3,6 @@
 import codecs
 import math
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +36,7 @@ class Line(NamedTuple):
         return value
 
 
-def read_lines(source: Source, comment: str = "#", separators: Sequence[str] = ()) -> list[Line]:
+def read_lines(source: Source, comments: tuple[str, ...] = ("#",), separators: str = "") -> list[Line]:
     """The lines that are neither blank nor a comment, split at white space and at `separators`."""
     path = Path(source)
     if path.exists() and not path.is_file():
@@ -56,6 +55,6 @@ def read_lines(source: Source, comment: str = "#", separators: Sequence[str] = (
         text = text.replace(separator, " ")
     rows = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     lines = [Line(path, n, row.split()) for n, row in enumerate(rows, 1)]
-    if not (lines := [line for line in lines if line.words and not line.words[0].startswith(comment)]):
+    if not (lines := [line for line in lines if line.words and not line.words[0].startswith(comments)]):
         raise ValueError(f"{path} is empty.")
     return lines

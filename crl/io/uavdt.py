@@ -18,7 +18,7 @@ def read_uavdt(path: Source, *, rate: float = 30.0) -> dict[int, Recording]:
     """
     check_positive("rate", rate)
     boxes: dict[int, dict[int, tuple[float, float]]] = {}
-    for line in read_lines(path, separators=",;"):
+    for line in read_lines(path, comments=(), separators=',;"'):
         frame, track, left, top, width, height, *_ = line.numbers(_COLUMNS)
         if not all(number.is_integer() and abs(number) < 2**53 for number in (frame, track)):
             raise line.error("the frame and the track, in the first two columns, must be whole numbers.")

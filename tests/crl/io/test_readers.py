@@ -40,8 +40,9 @@ def test_radians(tmp_path):
     np.testing.assert_allclose(read(tmp_path, "1_01.amc", text).values, POSES, atol=1e-12)
 
 
-def test_tracks_bridge_short_gaps_and_end_at_long_ones(tmp_path):
-    tracks = read(tmp_path, "a.txt")
+@pytest.mark.parametrize("text", [TRACKS, TRACKS.replace(",", ";"), TRACKS.replace(",7,", ',"7",')])
+def test_tracks_bridge_short_gaps_and_end_at_long_ones(tmp_path, text):
+    tracks = read(tmp_path, "a.txt", text)
     assert list(tracks) == [7]
     assert tracks[7].position.tolist() == [[2, 1], [3, 1], [4, 1], [5, 1]]
     np.testing.assert_allclose(tracks[7].values, [[30, 0]] * 4)
@@ -62,6 +63,7 @@ def test_tracks_bridge_short_gaps_and_end_at_long_ones(tmp_path):
         ("a.bvh", "0.0333333", "0", "must be positive"),
         ("a.bvh", "HIERARCHY", "\0", "not a text file"),
         ("a.txt", "4,7,3", "2,7,3", "already has another box"),
+        ("a.txt", "2,7,1", "#N/A,7,1", "line 2: '#N/A' is not a usable number"),
         ("a.txt", TRACKS, " \n", "is empty"),
     ],
 )
