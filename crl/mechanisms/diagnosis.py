@@ -180,7 +180,7 @@ def _steady(forecasts: Forecasts, regime: int) -> Floats:
 def _levels(forecasts: Forecasts, centroids: Centroids, weights: Floats) -> Floats:
     """[time, 4]: the size of a step, the worst latent's noise, the distance from the mean, the lost part."""
     parts = (
-        np.mean((forecasts.latents - forecasts.previous) ** 2, -1, keepdims=True),
+        np.exp(forecasts.pace),
         forecasts.noise(weights)[0] ** 2,
         np.mean(centroids.whiten(forecasts.latents - weights @ centroids.means) ** 2, -1, keepdims=True),
         forecasts.lost[..., None],

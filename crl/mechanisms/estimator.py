@@ -122,12 +122,12 @@ class MechanismMoE(BaseEstimator):
                 return [forecast(network, part, lost, ends[None, :_MOST_SURVEYED]) for ends in part.ends]
 
             centroids = find_centroids([encode(network, train.frames[ends]) for ends in train.ends])
-            unseen = survey(held_out)
-            usual = Usual.fit([*survey(train), *unseen], centroids)
+            seen, unseen = survey(train), survey(held_out)
 
         self._diagnosis = diagnose(unseen, centroids, labels.tolist(), trainer.stop_reason)
         self._format, self._prepare, self._network = form, prepare, network
-        self._centroids, self._usual = centroids, usual
+        self._centroids, self._paces = centroids, find_centroids([part.pace[0] for part in seen])
+        self._usual = Usual.fit([*seen, *unseen], centroids)
         self.regimes_, self.encoder_, self.history_ = labels, kind, pd.DataFrame(trainer.history)
         if trainer.stop_reason:
             message = f"Training stopped because {trainer.stop_reason}. The last good weights were kept."
@@ -195,7 +195,7 @@ class MechanismMoE(BaseEstimator):
         if method == "centroid":
             weights, smoother = mixing.by_centroids(latents, centroids)
         else:
-            weights, smoother = mixing.by_experts(forecasts, centroids, unseen)
+            weights, smoother = mixing.by_experts(forecasts, centroids, self._paces.among(chosen), unseen)
         return (weights, np.sqrt(smoother.variance())) if return_std else weights
 
     def graphs(self) -> Floats:
@@ -217,7 +217,7 @@ class MechanismMoE(BaseEstimator):
         if x is not None:
             forecasts, latents = self._forecast(x, inputs)
             unseen = latents.shape[1] - forecasts.lost.shape[1]
-            weights, _ = mixing.by_experts(forecasts, self._centroids, unseen)
+            weights, _ = mixing.by_experts(forecasts, self._centroids, self._paces, unseen)
             outside = self._usual.outside(forecasts, self._centroids, weights)
             diagnosis = diagnosis.with_recording(outside, len(latents))
         for doubt in diagnosis.warnings:

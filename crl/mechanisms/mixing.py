@@ -11,7 +11,7 @@ from crl.mechanisms.smoother import Likelihood, Smoother, project_to_simplex
 from crl.trajectories import Floats
 
 _MOST_ROUNDS, _SETTLED = 20, 2e-3
-_TINY = 1e-300
+_NEIGHBOURS, _TINY = 5, 1e-300
 
 
 class Forecasts(NamedTuple):
@@ -23,6 +23,11 @@ class Forecasts(NamedTuple):
     target: Floats  # [recording, time, latent]: the latents where their noise is additive.
     shift: Floats  # [recording, time, latent, regime]
     log_scale: Floats  # [recording, time, latent, regime]
+
+    @property
+    def pace(self) -> Floats:
+        """[recording, time, 1]: the logarithm of a step's mean square."""
+        return np.log(np.mean((self.latents - self.previous) ** 2, -1, keepdims=True) + 1e-9)
 
     def among(self, regimes: Sequence[int]) -> "Forecasts":
         return self._replace(shift=self.shift[..., regimes], log_scale=self.log_scale[..., regimes])
@@ -49,28 +54,34 @@ class Centroids(NamedTuple):
         return offsets @ np.linalg.inv(np.linalg.cholesky(self.covariance)).T
 
     def likelihood(self, latents: Floats, weights: Floats | None = None) -> Likelihood:
-        """Of latents that scatter about a mixture of the means. `weights` discount it by their misfit."""
+        """Of latents that scatter about a mixture of the means. Given `weights`, those far off count less."""
         means, offsets = (self.whiten(part - self.means.mean(0)) for part in (self.means, latents))
-        discount = 1.0
+        trust = np.ones_like(offsets[..., :1])
         if weights is not None:
             residuals = offsets - weights @ means
-            discount = memory(residuals) * max(float(np.mean(residuals**2)), 1)
-        precision = np.tile(len(latents) * means @ means.T, (latents.shape[1], 1, 1))
-        return Likelihood(offsets.sum(0) @ means.T / discount, precision / discount)
+            trust *= (FREEDOM + means.shape[1]) / (FREEDOM + np.sum(residuals**2, -1, keepdims=True))
+            trust /= memory(trust * residuals)
+        return Likelihood(np.sum(trust * offsets, 0) @ means.T, trust.sum(0)[..., None] * (means @ means.T))
 
 
-def by_experts(forecasts: Forecasts, centroids: Centroids, unseen: int) -> tuple[Floats, Smoother]:
-    """The likelihood of each window: that of its step under the experts, times that of where it starts.
+def by_experts(
+    forecasts: Forecasts, places: Centroids, paces: Centroids, unseen: int
+) -> tuple[Floats, Smoother]:
+    """The likelihood of each step under the experts, with those of where it starts and of how long it is.
 
-    Each round fits a Gaussian to it at the weights so far. The path begins `unseen` steps before the
-    forecasts do.
+    The last two are weak, but still hold where the experts have seen nothing like the recording. Each round
+    fits a Gaussian to the three at the weights so far. The path begins `unseen` steps before the forecasts.
     """
     _, steps, _, regimes = forecasts.shift.shape
     weights = np.full((unseen + steps, regimes), 1 / regimes)
     for _ in range(_MOST_ROUNDS):
-        step = step_likelihood(forecasts, weights[unseen:])
-        start = centroids.likelihood(forecasts.previous, weights[unseen:])
-        parts = (np.insert(a + b, [0] * unseen, 0, 0) for a, b in zip(step, start, strict=True))
+        seen = weights[unseen:]
+        terms = (
+            step_likelihood(forecasts, seen),
+            places.likelihood(forecasts.previous, seen),
+            paces.likelihood(forecasts.pace, seen),
+        )
+        parts = (np.insert(np.sum(part, 0), [0] * unseen, 0, 0) for part in zip(*terms, strict=True))
         smoother = Smoother(Likelihood(*parts))
         before, weights = weights, smoother.path()
         if np.abs(weights - before).max() < _SETTLED:
@@ -86,10 +97,11 @@ def step_likelihood(forecasts: Forecasts, weights: Floats) -> Likelihood:
     shifts = shifts / scale[..., None]
     scores = (trust * noise)[..., None] * shifts + (trust * noise**2 - 1)[..., None] * log_scales
     precision = _gram(shifts * np.sqrt(trust)[..., None]) + 2 * _gram(log_scales)
-    dispersion = np.sum(scores**2) / max(np.einsum("tkk->", precision), _TINY)
-    discount = memory(trust * noise) * max(dispersion, 1)
     information = scores.sum((0, 2)) + (precision @ weights[..., None])[..., 0]
-    return Likelihood(information / discount, precision / discount)
+    # Where the noise is larger than Student's t would make it, the experts are out of their depth.
+    excess = moving_average(np.mean(noise**2, (0, 2))[:, None], _NEIGHBOURS)[0] * (FREEDOM - 2) / FREEDOM
+    discount = excess.clip(1) * memory(trust * noise / excess.clip(1))
+    return Likelihood(information / discount, precision / discount[..., None])
 
 
 def by_centroids(latents: Floats, centroids: Centroids) -> tuple[Floats, Smoother]:

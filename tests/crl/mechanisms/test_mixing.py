@@ -67,9 +67,8 @@ def exact_experts(path, seed, latents=3, shifts=1.0, scales=0.0):
     mean, spread = (np.einsum("rtik,tk->rti", part, path) for part in (shift, log_scale))
     target = mean + np.exp(spread) * rng.standard_t(8, mean.shape)
     forecasts = mixing.Forecasts(target, target, target[..., 0] * 0, target, shift, log_scale)
-    return mixing.by_experts(
-        forecasts, mixing.Centroids(np.zeros((path.shape[1], latents)), np.eye(latents)), 0
-    )
+    places, paces = (mixing.Centroids(np.zeros((path.shape[1], n)), np.eye(n)) for n in (latents, 1))
+    return mixing.by_experts(forecasts, places, paces, 0)
 
 
 def test_error_bars_cover_the_truth():
