@@ -1,4 +1,4 @@
-"""The implementations that are compared. Each maps (q, k, v, paths) to the tensors that get a gradient."""
+"""The implementations that are compared, and their inputs. Each maps (q, k, v, paths) to its results."""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparse_attn import sparse_attention
 
+Shape = tuple[int, int, int, int]  # B, H, N, D
 Contender = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]
 
 
@@ -21,7 +22,7 @@ def plain(q: Tensor, k: Tensor, v: Tensor, paths: Tensor, edges: Tensor | None =
     weights = torch.softmax(product * q.shape[-1] ** -0.5, -1) * adjacency
     out = weights @ v / weights.sum(-1, keepdim=True).clamp(min=1e-12)
     growth = product.exp()
-    return out, adjacency.sum(1) @ paths, (growth + growth.reciprocal()).mean((1, 2, 3))
+    return out, adjacency.sum(1).to(paths.dtype) @ paths, (growth + growth.reciprocal()).mean((1, 2, 3))
 
 
 def operator(q: Tensor, k: Tensor, v: Tensor, paths: Tensor, backend: str) -> tuple[Tensor, ...]:
@@ -37,6 +38,29 @@ def dense(q: Tensor, k: Tensor, v: Tensor, paths: Tensor) -> tuple[Tensor, ...]:
 def compiled() -> Contender:
     torch.compiler.reset()  # Each shape gets its own code, outside the limit on recompiles.
     return torch.compile(plain, dynamic=False, fullgraph=True)
+
+
+def make_inputs(shape: Shape, device: str = "cpu", dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    """The logits have unit variance, so half of the edges are drawn and nothing is subnormal."""
+    torch.manual_seed(0)
+    batch, _, tokens, depth = shape
+    q, k = (torch.randn(shape) * depth**-0.25 for _ in range(2))
+    tensors = [x.to(dtype) for x in (q, k, torch.randn(shape))]
+    return [x.to(device).requires_grad_() for x in (*tensors, torch.ones(batch, tokens, 1))]
+
+
+def make_step(contender: Contender, inputs: list[Tensor], passes: str) -> Callable[[], object]:
+    if passes == "forward":
+        return torch.no_grad()(lambda: contender(*inputs))
+    upstream = [torch.randn(result.shape).to(result) for result in contender(*inputs)]
+    return lambda: torch.autograd.grad(contender(*inputs), inputs, upstream, allow_unused=True)
+
+
+@torch.no_grad()
+def check_against_plain(inputs: list[Tensor], backend: str) -> None:
+    q, k, v, paths = inputs
+    *results, edges = sparse_attention(q, k, v, paths=paths, return_edges=True, backend=backend)
+    torch.testing.assert_close(tuple(results), plain(q, k, v, paths, edges), rtol=1e-4, atol=1e-5)
 
 
 CONTENDERS: dict[str, Callable[[], Contender]] = {

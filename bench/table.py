@@ -10,6 +10,7 @@ import torch
 from sparse_attn.backends.cpu import extension
 
 from .contenders import CONTENDERS
+from .markdown import milliseconds, table
 from .test_attention import PRODUCTS
 
 TITLES = {"both": "Forward and backward", "forward": "Forward alone"}
@@ -31,9 +32,9 @@ def report(benchmarks: Sequence[Any], processor: str) -> str:
             continue
         times = [_times(shape, row, PRODUCTS[passes], rate) for shape, row in shapes.items()]
         lines += ["", f"**{title}**: median milliseconds (quartiles in brackets).", ""]
-        lines += _markdown(["B, H, N, D", "speed-up", *CONTENDERS, "floor"], times)
+        lines += table(["B, H, N, D", "speed-up", *CONTENDERS, "floor"], times)
         lines += ["", f"**{title}**: peak memory beyond the inputs, in MiB.", ""]
-        lines += _markdown(["B, H, N, D", *CONTENDERS], [_memory(*item) for item in shapes.items()])
+        lines += table(["B, H, N, D", *CONTENDERS], [_memory(*item) for item in shapes.items()])
     return "\n".join([*lines, "", "The speed-up is that of fused over the faster of eager and compiled.", ""])
 
 
@@ -46,9 +47,9 @@ def _times(shape: tuple[int, ...], row: dict[str, Any], products: int, rate: flo
     if {"fused", "eager", "compiled"} <= row.keys():
         cells[1] = f"{min(quartiles['eager'][1], quartiles['compiled'][1]) / quartiles['fused'][1]:.1f}×"
     for name in CONTENDERS:
-        cells.append("{1} ({0}–{2})".format(*map(_ms, quartiles[name])) if name in row else "")
+        cells.append("{1} ({0}–{2})".format(*map(milliseconds, quartiles[name])) if name in row else "")
     batch, heads, tokens, depth = shape
-    return [*cells, _ms(products * 2 * batch * heads * tokens**2 * depth / rate) if rate else ""]
+    return [*cells, milliseconds(products * 2 * batch * heads * tokens**2 * depth / rate) if rate else ""]
 
 
 def _memory(shape: tuple[int, ...], row: dict[str, Any]) -> list[str]:
@@ -58,13 +59,3 @@ def _memory(shape: tuple[int, ...], row: dict[str, Any]) -> list[str]:
 
 def _label(shape: tuple[int, ...]) -> str:
     return ", ".join(map(str, shape))
-
-
-def _ms(seconds: float) -> str:
-    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f}"
-
-
-def _markdown(header: list[str], rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    table = [header, ["-" * (width - 1) + ":" for width in widths], *rows]
-    return ["| " + " | ".join(map(str.rjust, row, widths)) + " |" for row in table]

@@ -6,14 +6,9 @@ from typing import Any
 
 import pytest
 import torch
-from torch import Tensor
 
-from sparse_attn import sparse_attention
-
-from .contenders import CONTENDERS, Contender, plain
+from .contenders import CONTENDERS, Shape, check_against_plain, make_inputs, make_step
 from .memory import peak_mebibytes
-
-Shape = tuple[int, int, int, int]  # B, H, N, D
 
 SHAPES = {
     "main": [(2048, 1, 11, 32), (512, 4, 16, 16), (64, 4, 64, 32), (8, 4, 512, 64), (1, 4, 2048, 64)],
@@ -33,28 +28,6 @@ every_shape = pytest.mark.parametrize("shape", [case(kind, s) for kind in SHAPES
 every_pass = pytest.mark.parametrize("passes", PRODUCTS)
 
 
-def make_inputs(shape: Shape) -> list[Tensor]:
-    """The logits have unit variance, so half of the edges are drawn and nothing is subnormal."""
-    torch.manual_seed(0)
-    batch, _, tokens, depth = shape
-    q, k = (torch.randn(shape) * depth**-0.25 for _ in range(2))
-    return [x.requires_grad_() for x in (q, k, torch.randn(shape), torch.ones(batch, tokens, 1))]
-
-
-def make_step(contender: Contender, inputs: list[Tensor], passes: str) -> Callable[[], object]:
-    if passes == "forward":
-        return torch.no_grad()(lambda: contender(*inputs))
-    upstream = [torch.randn(result.shape) for result in contender(*inputs)]
-    return lambda: torch.autograd.grad(contender(*inputs), inputs, upstream, allow_unused=True)
-
-
-@torch.no_grad()
-def check_against_plain(inputs: list[Tensor]) -> None:
-    q, k, v, paths = inputs
-    *results, edges = sparse_attention(q, k, v, paths=paths, return_edges=True, backend="cpu")
-    torch.testing.assert_close(tuple(results), plain(q, k, v, paths, edges), rtol=1e-4, atol=1e-5)
-
-
 def measure(benchmark: Any, step: Callable[[], object], first: bool, **labels: object) -> None:
     benchmark.extra_info.update(labels)
     if first:
@@ -70,7 +43,7 @@ def measure(benchmark: Any, step: Callable[[], object], first: bool, **labels: o
 def prepare(shape: Shape, passes: str) -> Callable[[str], Callable[[], object]]:
     """Shares the inputs and the compiled code between the turns of one case."""
     inputs = make_inputs(shape)
-    check_against_plain(inputs)
+    check_against_plain(inputs, "cpu")
     return functools.cache(lambda name: make_step(CONTENDERS[name](), inputs, passes))
 
 

@@ -3,6 +3,20 @@
 
 #include <cstdint>
 
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __CUDACC__
+#define ANY_DEVICE __host__ __device__
+#else
+#define ANY_DEVICE
+#endif
+#if defined(__CUDA_ARCH__)
+#define UNROLL(count) PRAGMA(unroll)
+#elif defined(__CUDACC__)
+#define UNROLL(count)
+#else
+#define UNROLL(count) PRAGMA(GCC unroll count)
+#endif
+
 namespace sparse_attn {
 
 using Index = std::int64_t;
@@ -13,10 +27,10 @@ struct View {
   T* data = nullptr;
   Index stride[4] = {};
 
-  T* row(Index batch, Index head, Index token) const {
+  ANY_DEVICE T* row(Index batch, Index head, Index token) const {
     return data + batch * stride[0] + head * stride[1] + token * stride[2];
   }
-  explicit operator bool() const { return data != nullptr; }
+  ANY_DEVICE explicit operator bool() const { return data != nullptr; }
 };
 
 enum class Gates { kSample, kThreshold, kOpen };
@@ -32,7 +46,7 @@ struct Shape {
   Index batch, heads, queries, keys;
   Index depth, value_depth, path_columns;
 
-  Index problems() const { return batch * heads; }
+  ANY_DEVICE Index problems() const { return batch * heads; }
 };
 
 struct Options {

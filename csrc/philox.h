@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "arguments.h"
+
 namespace sparse_attn::philox {
 
 constexpr int kRounds = 7;
@@ -15,9 +17,9 @@ constexpr std::uint32_t kDropoutStream = 0x80000000u;
 // Scrambles `counter` in place. A Wide holds 32-bit words in the low halves of 64-bit lanes, and
 // `multiply` gives the full products of those halves. High halves are never read, so never cleared.
 template <class Wide, class Multiply>
-inline void scramble(Wide (&counter)[4], std::uint64_t seed, Multiply multiply) {
+ANY_DEVICE inline void scramble(Wide (&counter)[4], std::uint64_t seed, Multiply multiply) {
   std::uint64_t key0 = seed, key1 = seed >> 32;
-#pragma GCC unroll 7
+  UNROLL(7)
   for (int round = 0; round < kRounds; ++round) {
     const Wide product0 = multiply(counter[0], 0xD2511F53u);
     const Wide product2 = multiply(counter[2], 0xCD9E8D57u);

@@ -1,5 +1,6 @@
 """Bernoulli-masked attention that learns which token depends on which."""
 
+import sparse_attn._checkout  # noqa: F401
 from sparse_attn._attention import sparse_attention
 from sparse_attn._call import AttentionResult
 from sparse_attn._constraint import LossConstraint

@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Before sparse_attn is imported.
+
 settings.register_profile(
     "seeded",
     derandomize=True,

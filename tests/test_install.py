@@ -17,7 +17,7 @@ out = sparse_attn.sparse_attention(x, x, x, gates="open").out
 print(sparse_attn.available_backends()[:2], out.sum().item())
 """
 # The other tests cover the optimised code. These are about packaging, so they compile quickly.
-QUICK = {**os.environ, "CXXFLAGS": "-O0"}
+QUICK = {**os.environ, "CXXFLAGS": "-O0", "NVCC": ""}
 
 
 def run(*command, **options):
@@ -26,7 +26,7 @@ def run(*command, **options):
     return done
 
 
-def install(requirement, target):
+def install(requirement, target, **variables):
     run(
         sys.executable,
         "-m",
@@ -37,6 +37,7 @@ def install(requirement, target):
         "--target",
         target,
         requirement,
+        env=QUICK | variables,
     )
 
 
@@ -70,6 +71,8 @@ def test_a_git_url_and_then_from_inside_the_checkout(checkout, tmp_path, lacking
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], ["commit", "-m", "Start"]):
         run(git, *identity, *command, cwd=checkout)
-    install(f"git+{checkout.as_uri()}", site := tmp_path / "site")
+    install(
+        f"git+{checkout.as_uri()}", site := tmp_path / "site", NVCC="false"
+    )  # A broken nvcc is no obstacle.
     assert use(site, tmp_path).stdout == "['reference', 'cpu'] 6.0\n"
     assert use(site, checkout, expected=checkout).stdout == "['reference', 'cpu'] 6.0\n"

@@ -20,7 +20,7 @@ from crl.mechanisms.mixing import Forecasts
 from crl.mechanisms.model import Preparation, encode, forecast
 from crl.mechanisms.sequences import Format, check_active, check_regimes
 from crl.mechanisms.windows import Windows, split, window_ends
-from crl.training import Trainer, isolated
+from crl.training import Trainer, check_device, isolated
 from crl.trajectories import Floats, check_choice, check_groups, check_integer
 
 _ENCODERS = ("auto", "invertible", "vae", "convolutional")
@@ -50,6 +50,8 @@ class MechanismMoE(BaseEstimator):
         The steps of the main phase of training. The others take shares of it.
     verbose : bool
         Shows progress bars.
+    device : str
+        Where `fit` trains: "cpu" or "cuda". The fitted model is kept on the CPU.
 
     Attributes
     ----------
@@ -70,6 +72,7 @@ class MechanismMoE(BaseEstimator):
         n_restarts: int = 6,
         max_steps: int = 1500,
         verbose: bool = False,
+        device: str = "cpu",
     ) -> None:
         self.n_latents = n_latents
         self.lag = lag
@@ -78,6 +81,7 @@ class MechanismMoE(BaseEstimator):
         self.n_restarts = n_restarts
         self.max_steps = max_steps
         self.verbose = verbose
+        self.device = device
 
     def fit(self, X: Any, regimes: Any, inputs: Any = None, groups: Any = None) -> Self:
         """Learns the latents, and an expert for each regime.
@@ -100,6 +104,7 @@ class MechanismMoE(BaseEstimator):
         )
         check_integer("seed", self.seed, minimum=0)
         check_choice("encoder", self.encoder, _ENCODERS)
+        device = check_device(self.device)
         form, sequences = Format.read_first(X, inputs, lag)
         labels, numbers = check_regimes(regimes, len(sequences.lengths))
         recordings = check_groups(groups, len(numbers))
@@ -107,7 +112,10 @@ class MechanismMoE(BaseEstimator):
         self._check_sizes(form, dict(zip(labels.tolist(), counts, strict=True)))
         kind = choose_encoder(sequences.rows, form.frame, latents) if self.encoder == "auto" else self.encoder
 
-        with isolated(self.seed), Progress(console=Console(stderr=True), disable=not self.verbose) as bars:
+        with (
+            isolated(self.seed, device),
+            Progress(console=Console(stderr=True), disable=not self.verbose) as bars,
+        ):
             trainer = Trainer(progress=bars)
             front = fit_front(sequences.rows, form.frame, latents, kind, trainer, 2 * steps)
             prepare = Preparation(front, Units.fit(sequences.inputs), lag)
@@ -125,7 +133,9 @@ class MechanismMoE(BaseEstimator):
             seen, unseen = survey(train), survey(held_out)
 
         self._diagnosis = diagnose(unseen, centroids, labels.tolist(), trainer.stop_reason)
-        self._format, self._prepare, self._network = form, prepare, network
+        self._format, self._prepare, self._network = form, prepare, network.cpu()
+        if front.compressor is not None:
+            front.compressor.cpu()
         self._centroids, self._paces = centroids, find_centroids([part.pace[0] for part in seen])
         self._usual = Usual.fit([*seen, *unseen], centroids)
         self.regimes_, self.encoder_, self.history_ = labels, kind, pd.DataFrame(trainer.history)

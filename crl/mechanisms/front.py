@@ -74,7 +74,7 @@ def fit_front(
     rows, compressor, components = units.remove(rows, "X"), None, None
     if encoder == "convolutional":
         compressor = autoencoder.convolutional(frame, n_latents)
-        _train(compressor, torch.from_numpy(rows).float(), trainer, steps)
+        _train(compressor, torch.as_tensor(rows).float(), trainer, steps)
         rows = _compress(compressor, rows)[0]
     variance = _rounding(rows) ** 2
     if encoder != "vae":
@@ -113,6 +113,7 @@ def _train(model: autoencoder.Autoencoder, rows: torch.Tensor, trainer: Trainer,
 
 @torch.no_grad()
 def _compress(model: autoencoder.Autoencoder, rows: Floats) -> tuple[Floats, Floats]:
-    parts = [model.compress(chunk.float()) for chunk in torch.from_numpy(rows).split(_CHUNK)]
-    codes, lost = (torch.cat(part).double().numpy() for part in zip(*parts, strict=True))
+    chunks = np.split(rows, range(_CHUNK, len(rows), _CHUNK))
+    parts = [model.compress(torch.as_tensor(chunk, dtype=torch.float32)) for chunk in chunks]
+    codes, lost = (torch.cat(part).double().numpy(force=True) for part in zip(*parts, strict=True))
     return codes, lost

@@ -28,7 +28,7 @@ class Preparation(NamedTuple):
         """Also returns what the front loses of each frame."""
         codes, lost = self.front(sequences.rows, name)
         inputs = self.input_units.remove(sequences.inputs, "inputs")
-        frames, drives, blur = (torch.from_numpy(part).float() for part in (codes, inputs, self.front.blur))
+        frames, drives, blur = (torch.as_tensor(part).float() for part in (codes, inputs, self.front.blur))
         return Windows(frames, drives, self.lag, blur, []), lost
 
 
@@ -42,7 +42,7 @@ def forecast(network: Network, windows: Windows, lost: Floats, ends: Tensor) -> 
     parts = []
     for chunk in ends.flatten().split(_CHUNK):
         latents, target, prediction = network.weigh(windows.cut(chunk[None]))
-        left = torch.from_numpy(lost[chunk.numpy()])
+        left = torch.as_tensor(lost[chunk.numpy(force=True)])
         if isinstance(network.encoder, Autoencoder):
             left = network.encoder.compress(windows.frames[chunk])[1]
         experts = (part.permute(2, 1, 0) for part in prediction)
@@ -53,6 +53,6 @@ def forecast(network: Network, windows: Windows, lost: Floats, ends: Tensor) -> 
 
 
 def _as_array(values: Tensor) -> Floats:
-    if not np.isfinite(array := values.double().numpy()).all():
+    if not np.isfinite(array := values.double().numpy(force=True)).all():
         raise ValueError("The recording lies too far outside the fitted data. Are the units the same?")
     return array

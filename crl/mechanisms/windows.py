@@ -73,5 +73,5 @@ def split(
         if not out.any():
             out[-count:] = True
         for part, chosen in zip(parts, (~out, out), strict=True):
-            part.append(torch.from_numpy(ends[own][chosen]))
+            part.append(torch.as_tensor(ends[own][chosen]))
     return parts

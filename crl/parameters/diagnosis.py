@@ -106,7 +106,9 @@ def diagnose(
     encoder, sizes = restarts[0].encoder, restarts[0].encoder.sizes
     found = [network.encoder.infer(survey).mean for network in restarts]
     graphs = [network.predict(survey, params).graph for network, params in zip(restarts, found, strict=True)]
-    edges = [graph.narrow(2, sizes.tokens, sizes.params).numpy() for graph in graphs if graph is not None]
+    edges = [
+        graph.narrow(2, sizes.tokens, sizes.params).numpy(force=True) for graph in graphs if graph is not None
+    ]
     criterion = agreed_identifiability(edges)
     # What only a discarded restart made use of is still unused in the model that was kept.
     unused = ~np.asarray(edges[0].any((0, 1)))
@@ -122,7 +124,7 @@ def diagnose(
         criterion,
         gain,
         _rank_correlations(*(encoder.infer(half).mean for half in survey.halves())).diagonal().copy(),
-        _start_dependence(survey, found[0].numpy()),
+        _start_dependence(survey, found[0].numpy(force=True)),
         np.min(matches, 0) if matches else None,
         survey.n_recordings,
         stop_reason,
@@ -158,12 +160,12 @@ def measure_gain(
 
 def _rank_correlations(first: Tensor, second: Tensor) -> Floats:
     """[column of first, column of second]. It is 0 for a constant column."""
-    a, b = (rankdata(x.numpy(), axis=0) - (len(x) + 1) / 2 for x in (first, second))
+    a, b = (rankdata(x.numpy(force=True), axis=0) - (len(x) + 1) / 2 for x in (first, second))
     return a.T @ b / np.outer(*(np.linalg.norm(x, axis=0) for x in (a, b))).clip(1e-12)
 
 
 def _start_dependence(survey: Transitions, params: np.ndarray) -> Floats:
-    start, shares = survey.states[survey.starts].flatten(1).numpy(), np.zeros(params.shape[1])
+    start, shares = survey.states[survey.starts].flatten(1).numpy(force=True), np.zeros(params.shape[1])
     for i, values in enumerate(params.T):
         if values.var() > 0:
             forest = ExtraTreesRegressor(30, min_samples_leaf=3, random_state=0)

@@ -21,7 +21,7 @@ from crl.parameters.recipes import Settings
 from crl.parameters.rollout import check_start, roll_out
 from crl.parameters.scaling import Scaling
 from crl.parameters.transitions import Sizes, Transitions
-from crl.training import isolated
+from crl.training import check_device, isolated
 from crl.trajectories import (
     Floats,
     check_choice,
@@ -62,6 +62,8 @@ class ParameterVAE(BaseEstimator):
         The weight of the penalty on attention logits.
     verbose : bool
         Shows progress bars.
+    device : str
+        Where `fit` trains: "cpu" or "cuda". The fitted model is kept on the CPU.
 
     Attributes
     ----------
@@ -85,6 +87,7 @@ class ParameterVAE(BaseEstimator):
         kl_weight: float = 1e-6,
         logit_weight: float = 1e-6,
         verbose: bool = False,
+        device: str = "cpu",
     ) -> None:
         self.n_params = n_params
         self.decoder = decoder
@@ -96,6 +99,7 @@ class ParameterVAE(BaseEstimator):
         self.kl_weight = kl_weight
         self.logit_weight = logit_weight
         self.verbose = verbose
+        self.device = device
 
     def fit(self, X: Any, inputs: Any = None, groups: Any = None) -> Self:
         """Learns the system.
@@ -111,7 +115,7 @@ class ParameterVAE(BaseEstimator):
             Trajectories with the same label are windows of one recording. They share their parameters, and
             are held out together.
         """
-        settings = self._check_settings()
+        settings, device = self._check_settings(), check_device(self.device)
         trajectories = check_trajectories(X, "X", [2, 3], _LAYOUT)
         states = _as_tokens(trajectories, least=2 + (1 if self.lag == "auto" else self.lag))
         drives = check_inputs(inputs, [len(x) for x in states])
@@ -127,12 +131,15 @@ class ParameterVAE(BaseEstimator):
         scaling = Scaling.fit(_as_tokens(trajectories, least=lag + 2), drives, lag)
         _, tokens, features = states[0].shape
         sizes = Sizes(tokens, features, scaling.lag, drives[0].shape[1], int(self.n_params))
-        steps = scaling.transitions(states, drives, recordings)
-        with isolated(self.seed), Progress(console=Console(stderr=True), disable=not self.verbose) as bars:
+        with (
+            isolated(self.seed, device),
+            Progress(console=Console(stderr=True), disable=not self.verbose) as bars,
+        ):
+            steps = scaling.transitions(states, drives, recordings)
             result = fitting.fit(steps, sizes, self.decoder, self.recipe, self.n_restarts, settings, bars)
 
         self._frame, self._scaling = trajectories[0].shape[1:], scaling
-        self._network, self._diagnosis = result.network, result.diagnosis
+        self._network, self._diagnosis = result.network.cpu(), result.diagnosis
         self.lag_, self.used_ = scaling.lag, ~result.diagnosis.identifiability.unused
         self.history_ = pd.DataFrame(result.history)
         if reason := result.diagnosis.stop_reason:

@@ -86,7 +86,7 @@ class Scaling:
         tokens, known, linear = self.read(past, drives)
         targets = np.divide(change - linear, self.unit, out=np.zeros_like(change), where=self.unit > 0)
         counts = np.bincount(groups, [len(x) - self.lag for x in states])
-        return Transitions(tokens, known, _tensor(targets), torch.from_numpy(counts).long())
+        return Transitions(tokens, known, _tensor(targets), torch.as_tensor(counts).long())
 
 
 def _least_deviations(design: Floats, targets: Floats) -> Floats:
@@ -107,4 +107,4 @@ def _with_ones(values: Floats) -> Floats:
 
 
 def _tensor(values: Floats) -> torch.Tensor:
-    return torch.from_numpy(values).float().contiguous()
+    return torch.as_tensor(values).float().contiguous()

@@ -93,7 +93,7 @@ _SYNTHETIC = [
     {"mixing": m, "encoder": e} for m, e in (("leaky", "auto"), ("smooth", "auto"), ("leaky", "vae"))
 ]
 _SIZES = {400: _poster(0.622, 0.688), 4000: _poster(0.752, 0.960), 8000: _poster(0.886, 0.968)}
-_IMPURITIES = {0.0: (0.996, 0.168), 0.2: (0.981, 0.126), 0.5: (0.936, 0.049)}
+_IMPURITIES = {0.2: (0.981, 0.126), 0.5: (0.936, 0.049)}
 
 EXPERIMENTS = {
     "synthetic": Experiment(fit_windows, _SYNTHETIC, 5, published=[(_SYNTHETIC[2], _poster(0.963, 0.986))]),

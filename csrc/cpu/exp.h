@@ -35,3 +35,5 @@ ALWAYS_INLINE ExpPair exp_pair(Vec x) {
 ALWAYS_INLINE Vec exp(Vec x) { return exp_pair(kFloat ? max(splat(Real(-88)), x) : x).up; }
 
 }  // namespace sparse_attn::TARGET
+
+#include "../pair.h"  // It builds on the above.

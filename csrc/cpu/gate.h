@@ -8,8 +8,7 @@ namespace sparse_attn::TARGET {
 
 // One exponential of the logit l, clamped at kLogitLimit, serves both the penalty and the gate, since
 // e^g = e^l · e^bias. The clamp only touches saturated gates while the bias is within kSharedBiasLimit.
-constexpr Real kLogitLimit = 60, kSharedBiasLimit = 20;
-constexpr Real kKneeValue = Real(485165195.40979028), kKneeSlope = Real(485165195.40979027);  // e^20 ± e^-20
+constexpr Real kSharedBiasLimit = 20;
 
 class Gate {
  public:
@@ -25,7 +24,6 @@ class Gate {
         any_large_bias_(any(Bits(large_bias_))) {}
 
   // Returns the edges among the `allowed` pairs. If `penalty` is given, adds those pairs' terms to it.
-  // A NaN logit keeps its edge, so that it reaches the output.
   Bits decide(Column products, const Coordinates& rows, KeyRange keys, Bits allowed, Vec* penalty) const {
     if (gates_ == Gates::kSample) {
       Vec uniforms[kKeysPerWord];
@@ -64,11 +62,9 @@ class Gate {
       const Mask counts = is_allowed.next();
       const Vec logit = products[j] * self.scale_;
       const ExpPair e = exps[j];
-      Vec logit_grad = counts ? penalty_weight * clamp(e.up - e.down, kKneeSlope) : Vec{};
+      Vec logit_grad = counts ? penalty_weight * penalty_slope(e) : Vec{};
       if constexpr (StraightThrough) {
-        const ExpPair g = self.gate_exp(logit, e);
-        // σ'(g) = 1 / (e^g + 2 + e^-g)
-        const Vec gate_grad = counts ? divide(edge_grad[j], g.up + g.down + 2) : Vec{};
+        const Vec gate_grad = counts ? through_gate(edge_grad[j], self.gate_exp(logit, e)) : Vec{};
         bias_grad += gate_grad;
         logit_grad += gate_grad;
       }
@@ -84,11 +80,6 @@ class Gate {
     const Real scale = scale_;
     for (int j = 0; j < count; ++j) exps[j].up = clamp(products[j] * scale, kLogitLimit);
     for (int j = 0; j < count; ++j) exps[j] = exp_pair(exps[j].up);
-  }
-
-  static ALWAYS_INLINE Vec penalty_term(Vec logit, ExpPair e) {
-    const Vec beyond = max(Vec{}, abs(logit) - Real(kPenaltyKnee));
-    return fma(beyond, splat(kKneeSlope), min(splat(kKneeValue), e.up + e.down));
   }
 
   ALWAYS_INLINE ExpPair gate_exp(Vec logit, ExpPair logit_exp) const {
@@ -109,8 +100,7 @@ class Gate {
       const Vec logit = products[j] * scale_;
       const ExpPair e = exps[j];
       if constexpr (Penalty) sum += is_allowed.next() ? penalty_term(logit, e) : Vec{};
-      // u < σ(g) is u · (1 + e^-g) < 1.
-      dropped |= bit & Bits(fma(uniforms[j], gate_exp(logit, e).down, uniforms[j]) >= 1);
+      dropped |= bit & Bits(is_dropped(uniforms[j], gate_exp(logit, e)));
     }
     if constexpr (Penalty) *penalty += sum;
     return allowed & ~dropped;

@@ -5,6 +5,7 @@
 
 #include "../philox.h"
 #include "block.h"
+#include "exp.h"
 
 namespace sparse_attn::TARGET {
 
@@ -13,7 +14,6 @@ struct LowHalves {
   static constexpr int lane(int l) { return l / 2 * 2 + l % 2 * kLanes; }
 };
 
-// Odd multiples of 2^-24: never 0 or 1, and exact in float.
 inline void draw_uniforms(std::uint64_t seed, std::uint32_t stream, const Coordinates rows, KeyRange keys,
                           Vec (&uniforms)[kKeysPerWord]) {
   const auto multiply = [](Wide x, std::uint32_t factor) { return multiply_low(x, factor); };
@@ -25,7 +25,7 @@ inline void draw_uniforms(std::uint64_t seed, std::uint32_t stream, const Coordi
     if constexpr (kFloat) philox::scramble(odd, seed, multiply);
     for (int n = 0; n < 4; ++n) {
       const Bits word = kFloat ? shuffle<LowHalves>(Bits(even[n]), Bits(odd[n])) : Bits(even[n] & 0xFFFFFFFFu);
-      uniforms[j + n] = to_real(word >> 8 | 1) * Real(0x1p-24);
+      uniforms[j + n] = uniform_from(word);
     }
   }
 }

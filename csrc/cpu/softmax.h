@@ -58,11 +58,9 @@ struct SoftmaxBackward {
   void run(Column products, Column additive, int count, Bits allowed, Bits edges, Column weights,
            Vec* score_part, Vec* edge_grad) const {
     SoftmaxBackward self = *this;
-    // A dropped key may score far above the shift. At e^60, its r is 1 all the same.
-    const Vec limit = splat(Real(60));
     Vec shares[kKeysPerWord];
     for (int j = 0; j < count; ++j)
-      shares[j] = min(limit, fma(products[j], splat(self.scale), additive[j]) - self.normalizer.shift);
+      shares[j] = log_weight(fma(products[j], splat(self.scale), additive[j]), self.normalizer.shift);
     for (int j = 0; j < count; ++j) shares[j] = exp(shares[j]) * self.normalizer.reciprocal;
     if (whole_row) {
       BitReader is_edge(edges);
@@ -71,17 +69,12 @@ struct SoftmaxBackward {
     BitReader is_edge(edges), is_allowed(allowed);
     for (int j = 0; j < count; ++j) {
       const Mask kept = is_edge.next();
-      const Vec share = shares[j];
-      const Vec value_dot = weights[j], weight = weights[j] = kept ? share : Vec{};
-      if constexpr (NormalizeKept) {
-        const Vec gain = value_dot - self.out_dot;
-        score_part[j] = weight * gain * self.scale;
-        edge_grad[j] = divide(share, 1 + (kept ? Vec{} : share)) * gain;
-      } else {
-        const Vec counted_share = is_allowed.next() ? share : Vec{};
-        score_part[j] = counted_share * ((kept ? value_dot : Vec{}) - self.out_dot) * self.scale;
-        edge_grad[j] = counted_share * value_dot;
-      }
+      const PairGradient gradient = NormalizeKept
+                                        ? kept_gradient(kept, shares[j], weights[j], self.out_dot)
+                                        : all_gradient(is_allowed.next(), kept, shares[j], weights[j], self.out_dot);
+      weights[j] = kept ? shares[j] : Vec{};
+      score_part[j] = gradient.score * self.scale;
+      edge_grad[j] = gradient.edge;
     }
   }
 };

@@ -4,21 +4,24 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
-from sparse_attn._call import Operands, Options
+from sparse_attn._call import AttentionResult, Operands, Options
+from sparse_attn.backends import gpu, results
 from sparse_attn.backends.cpu import passes
-from sparse_attn.backends.cpu.passes import ForwardResult, Upstream
+from sparse_attn.backends.results import ForwardResult, Saved, Upstream
 
-# The fields of Operands, then those of Options. `return_edges` asks for the packed edges.
+# The fields of Operands, then those of Options, then the kernel. `return_edges` asks for the packed edges.
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? paths, Tensor gate_bias, Tensor? attn_mask, Tensor? query_mask, "
     "Tensor? seed, bool is_causal, SymInt query_offset, float dropout_p, float scale, float gate_scale, "
-    "str gates, bool straight_through, str normalize, bool add_zero_attn, bool penalty, bool return_edges"
+    "str gates, bool straight_through, str normalize, bool add_zero_attn, bool penalty, bool return_edges, "
+    "str kernel"
 )
 _SAVED = "Tensor out, Tensor softmax, Tensor pair_count, Tensor edges, Tensor overflowed"
 _UPSTREAM = "Tensor out_grad, Tensor? paths_out_grad, Tensor? penalty_grad"
 _OPERANDS = len(Operands._fields)
-_ARGUMENTS = _OPERANDS + len(Options._fields)
+_KERNEL = _OPERANDS + len(Options._fields)
 
 _library = torch.library.Library("sparse_attn", "DEF")
 _library.define(f"forward({_CALL}) -> ({', '.join(['Tensor'] * len(ForwardResult._fields))})")
@@ -28,7 +31,11 @@ backward = torch.ops.sparse_attn.backward.default
 
 
 def _read_call(arguments: tuple) -> tuple[Operands, Options]:
-    return Operands(*arguments[:_OPERANDS]), Options(*arguments[_OPERANDS:_ARGUMENTS])
+    return Operands(*arguments[:_OPERANDS]), Options(*arguments[_OPERANDS:_KERNEL])
+
+
+def _passes(kernel: str) -> Any:
+    return passes if kernel == "cpu" else gpu.Passes(kernel)
 
 
 def _unobserved(*tensors: Tensor | None) -> bool:
@@ -38,34 +45,61 @@ def _unobserved(*tensors: Tensor | None) -> bool:
     return all(x is None or (type(x) in (Tensor, nn.Parameter) and not x.is_neg()) for x in tensors)
 
 
-def run(operands: Operands, options: Options) -> ForwardResult:
+def refusal(x: Operands) -> str | None:
+    """Why no fused kernel can serve a call, if none can."""
+    if x.attn_mask is not None and x.attn_mask.requires_grad and torch.is_grad_enabled():
+        return "attn_mask needs a gradient"
+    if torch._C._are_functorch_transforms_active():
+        return "it runs under torch.func"
+    if forward_ad._current_level >= 0:
+        return "it runs under forward-mode differentiation"
+    return None
+
+
+def attend(kernel: str, x: Operands, options: Options, keeps_edges: bool) -> AttentionResult:
+    """With `keeps_edges`, backward reads forward's packed edges. Otherwise it draws them again."""
+    packed = options.return_edges or (keeps_edges and torch.is_grad_enabled() and options.gates != "open")
+    result = _run(kernel, x, options._replace(return_edges=packed))
+    return AttentionResult(
+        result.out,
+        None if x.paths is None else result.paths_out,
+        result.penalty if options.penalty else None,
+        results.unpack_edges(result.edges, x.k.shape[2]) if options.return_edges else None,
+    )
+
+
+def _run(kernel: str, operands: Operands, options: Options) -> ForwardResult:
     """The forward pass, recorded for autograd."""
     if not _unobserved(*operands):
-        return ForwardResult(*forward(*operands, *options))
+        return ForwardResult(*forward(*operands, *options, kernel))
     if torch.is_grad_enabled():
-        return ForwardResult(*_Forward.apply(*operands, options, True))
-    return passes.forward(operands, options)
+        return ForwardResult(*_Forward.apply(*operands, options, kernel, True))
+    return _passes(kernel).forward(operands, options)
 
 
 def _forward_with_autograd(*arguments: Any) -> tuple[Tensor, ...]:
     operands, options = _read_call(arguments)
-    return _Forward.apply(*operands, options, False)
+    return _Forward.apply(*operands, options, arguments[_KERNEL], False)
+
+
+def _run_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(_passes(arguments[_KERNEL]).forward(*_read_call(arguments)))
 
 
 def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    saved = passes.Saved(*arguments[_ARGUMENTS:-3])
-    return tuple(passes.backward(*_read_call(arguments), saved, Upstream(*arguments[-3:])))
+    saved, upstream = Saved(*arguments[_KERNEL + 1 : -3]), Upstream(*arguments[-3:])
+    return tuple(_passes(arguments[_KERNEL]).backward(*_read_call(arguments), saved, upstream))
 
 
 class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        operands, (ctx.options, direct) = Operands(*arguments[:_OPERANDS]), arguments[_OPERANDS:]
+        operands, (ctx.options, ctx.kernel, direct) = Operands(*arguments[:_OPERANDS]), arguments[_OPERANDS:]
         if direct:
-            result = passes.forward(operands, ctx.options)
+            result = _passes(ctx.kernel).forward(operands, ctx.options)
         else:
             with torch._C._AutoDispatchBelowAutograd():
-                result = ForwardResult(*forward(*operands, *ctx.options))
+                result = ForwardResult(*forward(*operands, *ctx.options, ctx.kernel))
         saved = result.saved()
         ctx.save_for_backward(*operands, *saved)
         ctx.mark_non_differentiable(*saved[1:])
@@ -75,7 +109,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        operands, saved = Operands(*tensors[:_OPERANDS]), passes.Saved(*tensors[_OPERANDS:])
+        operands, saved = Operands(*tensors[:_OPERANDS]), Saved(*tensors[_OPERANDS:])
         out_grad, paths_grad, penalty_grad = upstream[:3]
         if out_grad is None:
             out_grad = saved.out.new_zeros(()).expand(saved.out.shape)
@@ -83,10 +117,10 @@ class _Forward(torch.autograd.Function):
             paths_grad = None
         grads = Upstream(out_grad, paths_grad, penalty_grad if ctx.options.penalty else None)
         if not torch.is_grad_enabled() and _unobserved(operands.q, *grads) and not _is_batched(grads):
-            q, k, v, paths, gate_bias = passes.backward(operands, ctx.options, saved, grads)
+            q, k, v, paths, gate_bias = _passes(ctx.kernel).backward(operands, ctx.options, saved, grads)
         else:
-            q, k, v, paths, gate_bias = backward(*operands, *ctx.options, *saved, *grads)
-        return (q, k, v, None if paths_grad is None else paths, gate_bias) + (None,) * (_OPERANDS - 3)
+            q, k, v, paths, gate_bias = backward(*operands, *ctx.options, ctx.kernel, *saved, *grads)
+        return (q, k, v, None if paths_grad is None else paths, gate_bias) + (None,) * (_OPERANDS - 2)
 
 
 def _is_batched(grads: Upstream) -> bool:
@@ -107,17 +141,18 @@ class _Backward(torch.autograd.Function):
         raise RuntimeError('The fused sparse_attention has no second derivative. Use backend="reference"')
 
 
-_library.impl("forward", lambda *arguments: tuple(passes.forward(*_read_call(arguments))), "CPU")
-_library.impl("backward", _run_backward, "CPU")
+for _device in ("CPU", "CUDA"):
+    _library.impl("forward", _run_forward, _device)
+    _library.impl("backward", _run_backward, _device)
 _library.impl("forward", _forward_with_autograd, "Autograd")
 _library.impl("backward", _Backward.apply, "Autograd")
 
 
 @torch.library.register_fake(forward, lib=_library)
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(passes.allocate_forward(*_read_call(arguments)))
+    return tuple(results.allocate_forward(*_read_call(arguments)))
 
 
 @torch.library.register_fake(backward, lib=_library)
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(passes.allocate_backward(Operands(*arguments[:_OPERANDS]), Upstream(*arguments[-3:])))
+    return tuple(results.allocate_backward(Operands(*arguments[:_OPERANDS]), Upstream(*arguments[-3:])))

@@ -1,6 +1,15 @@
+import importlib
+import warnings
+
+import numpy as np
 import pytest
+import torch
 
 from sparse_attn.backends.cpu import extension
+from sparse_attn.backends.cuda import library
+from sparse_attn.backends.fused import FUSED
+
+from . import devices
 
 # Without the extension there are no instruction sets, and its tests must fail, not vanish.
 KERNELS = [
@@ -8,25 +17,57 @@ KERNELS = [
     for name in extension.INSTRUCTION_SETS or ["missing"]
     for layout in ("tiled", "tiny")
 ]
+GPU_KERNELS = ["cuda", "triton"]
 
 
-def select(name, monkeypatch):
-    backend, *variant = name.split("-")
+def select(request, monkeypatch):
+    backend, *variant = request.param.split("-")
     if variant:
         monkeypatch.setattr(extension, "instruction_set", variant[0])
         monkeypatch.setattr(extension, "layout", variant[1])  # Past 32 tokens, "tiny" means tiled.
+    if backend in GPU_KERNELS:
+        if request.node.get_closest_marker("cpu_only"):
+            pytest.skip("only the CPU promises this")
+        request.getfixturevalue(f"{backend}_kernel")
+        monkeypatch.setitem(FUSED, backend, devices.taking_cpu_tensors(backend))
+        launch = importlib.import_module(f"sparse_attn.backends.{backend}.launch")
+        for name in ("forward", "backward"):
+            monkeypatch.setattr(launch, name, devices.poisoning(getattr(launch, name)))
     return backend
 
 
-@pytest.fixture(params=KERNELS)
+@pytest.fixture(params=[*KERNELS, *GPU_KERNELS])
 def kernel(request, monkeypatch):
     """The name of a fused back end, set to each of its variants in turn."""
-    return select(request.param, monkeypatch)
+    return select(request, monkeypatch)
 
 
-@pytest.fixture(params=["reference", *KERNELS])
+@pytest.fixture(params=["reference", *KERNELS, *GPU_KERNELS])
 def backend(request, monkeypatch):
-    return select(request.param, monkeypatch)
+    return select(request, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def emulated_cuda(root, tmp_path_factory):
+    return devices.build_emulated_cuda(root, tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def cuda_kernel(request, monkeypatch, lacking):
+    """Makes the back end available: on the GPU if there is one, and else under emulation."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(library, "entry", request.getfixturevalue("emulated_cuda"))
+        monkeypatch.setattr(library, "emulated", True)
+    if problem := FUSED["cuda"].problem():
+        lacking(problem)
+
+
+@pytest.fixture
+def triton_kernel(lacking):
+    if problem := FUSED["triton"].problem():
+        lacking(problem)
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        yield  # The interpreter computes with NumPy, which warns of every infinity.
 
 
 @pytest.fixture(autouse=True)

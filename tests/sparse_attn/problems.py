@@ -82,6 +82,11 @@ def check(call, upstream=None, overflows=False):
     edges = found.pop("edges")
     check_edges(edges, call)
     exact, plain = (reference_given(edges, given, upstream) for given in (in_float64(call), call))
+    if call["backend"] == "triton" and call["q"].element_size() == 2 and "dgate_bias" in plain:
+        # The reference works in float32, and this result is never rounded to half. Tensor cores round the
+        # weights that it is summed from, as PyTorch does when it really works in half precision.
+        with mock.patch.object(reference, "_working_dtype", return_value=call["q"].dtype):
+            plain["dgate_bias"] = reference_given(edges, call, upstream)["dgate_bias"]
     # A score's gradient is ⟨dout, m·v⟩ - ⟨dout, out⟩, which is 0 in a row with one edge. The bias's
     # gradient is one sum over every pair, whose rounding errors add up like a random walk.
     out_dot = max((upstream.get("out", 0) * exact["out"]).sum(-1).abs().flatten().tolist(), default=0)

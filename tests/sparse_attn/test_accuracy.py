@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparse_attn import sparse_attention
-from sparse_attn.backends import cpu
+from sparse_attn.backends import fused
 
 from .problems import check, differentiate, make_problem
 
@@ -30,14 +30,18 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize("size", [(19, 1, 11, 9), (1, 2, 131, 70)], ids=["partial vector", "tiles"])
+@pytest.mark.parametrize(
+    "size",
+    [(19, 1, 11, 9), (1, 2, 131, 70), (1, 1, 37, 45, 8, 8, 1)],
+    ids=["partial vector", "tiles", "one path"],
+)
 def test_options(kernel, size, options):
     check({**make_problem(*size), **options, "backend": kernel})
 
 
 @pytest.mark.parametrize("depth", [0, 1, 3, 8, 17, 96, 256])
 def test_depths(kernel, depth):
-    check({**make_problem(depth=depth, value_depth=depth + 2, columns=depth), "backend": kernel})
+    check({**make_problem(depth=depth, value_depth=(depth + 2) % 257, columns=depth), "backend": kernel})
 
 
 # Around a vector, a word of keys, a tile, and a tile with its spare rows.
@@ -73,7 +77,7 @@ def test_dtypes(kernel, dtype, tokens):
 def test_backward_redraws_the_edges_that_it_did_not_keep(kernel, gates, monkeypatch):
     call = {**make_problem(3, 2, 30), "gates": gates, "seed": 1, "backend": kernel}
     kept, upstream = differentiate(call)
-    monkeypatch.setattr(cpu, "MOST_KEYS_TO_KEEP_EDGES", 0)
+    monkeypatch.setattr(fused, "MOST_KEYS_TO_KEEP_EDGES", 0)
     torch.testing.assert_close(differentiate(call, upstream)[0], kept, rtol=0, atol=0)
 
 
@@ -119,13 +123,19 @@ def restrided(draw, tensor):
     return tensor.narrow(axis, 0, 1).expand_as(tensor) if kind == "expanded" else tensor
 
 
-@settings(max_examples=60)
-@given(st.data())
-def test_any_shape_stride_and_option(kernel, data):
+def test_any_shape_stride_and_option(kernel):
+    """Triton takes seconds an example, to interpret it or to compile for it."""
+    settings(max_examples=12 if kernel == "triton" else 60)(given(st.data())(check_any))(kernel)
+
+
+def check_any(kernel, data):
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 999)))
-    tokens, widths = st.integers(1, draw(st.sampled_from([32, 140]))), st.integers(1, 20)
-    pairs = [draw(st.integers(1, 6)), draw(st.integers(1, 4)), draw(tokens), draw(tokens)]
+    batch, heads, longest = (
+        (6, 4, 140) if kernel == "cpu" else (2, 2, 40) if kernel == "triton" else (3, 3, 64)
+    )
+    tokens, widths = st.integers(1, draw(st.sampled_from([32, longest]))), st.integers(1, 20)
+    pairs = [draw(st.integers(1, batch)), draw(st.integers(1, heads)), draw(tokens), draw(tokens)]
     call = make_problem(*pairs, draw(widths), draw(widths), draw(widths))
     mask_shape = [draw(st.sampled_from([1, size])) for size in pairs][draw(st.integers(0, 3)) :]
     allowed = torch.rand(mask_shape) < draw(st.sampled_from([0.1, 0.8]))

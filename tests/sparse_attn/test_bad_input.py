@@ -57,7 +57,7 @@ def test_the_registered_operator_checks_its_own_input():
     q, k, v, paths, bias = make_problem().values()
     options = sparse_attn._call.Options(gates="open")
     with pytest.raises(ValueError, match="v has the wrong shape"):
-        torch.ops.sparse_attn.forward(q, k, v[:, :, :3], paths, bias, None, None, None, *options)
+        torch.ops.sparse_attn.forward(q, k, v[:, :, :3], paths, bias, None, None, None, *options, "cpu")
 
 
 def test_a_named_back_end_says_why_it_cannot_serve():

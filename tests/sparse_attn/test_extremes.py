@@ -90,12 +90,14 @@ def test_an_infinite_bias_closes_or_opens_every_gate(backend, bias):
     ],
     ids=["sum of values", "product", "product before its scale", "scale"],
 )
+@pytest.mark.cpu_only
 def test_intermediates_do_not_overflow(backend, call, out):
     found, _ = differentiate({**call, "gates": "open", "backend": backend}, {"out": row(1)})
     assert found["out"].item() == pytest.approx(out)
     assert all(value.isfinite().all() for value in found.values() if value is not None)
 
 
+@pytest.mark.cpu_only
 def test_a_mean_penalty_is_finite_although_its_sum_is_not(backend):
     penalty = sparse_attention(
         row(*[1e15] * 9), row(*[5e14] * 9), row(*[1] * 9), backend=backend

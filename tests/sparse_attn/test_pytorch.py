@@ -6,7 +6,8 @@ from torch.autograd import forward_ad
 
 from sparse_attn import sparse_attention
 from sparse_attn._call import Operands, Options
-from sparse_attn.backends.cpu import ops, passes
+from sparse_attn.backends import ops
+from sparse_attn.backends.cpu import passes
 
 from .problems import differentiate, make_problem
 
@@ -29,9 +30,9 @@ def test_opcheck(everything):
         options = Options(dropout_p=0.2, is_causal=True, query_offset=2, return_edges=True)
     result = passes.forward(operands, options)
     upstream = [torch.randn_like(x) if x.numel() else None for x in result[:3]]
-    reports = [torch.library.opcheck(ops.backward, (*operands, *options, *result.saved(), *upstream))]
+    reports = [torch.library.opcheck(ops.backward, (*operands, *options, "cpu", *result.saved(), *upstream))]
     leaves = [None if x is None else x.requires_grad_() for x in operands[:5]]
-    reports.append(torch.library.opcheck(ops.forward, (*leaves, *operands[5:], *options)))
+    reports.append(torch.library.opcheck(ops.forward, (*leaves, *operands[5:], *options, "cpu")))
     assert all(set(report.values()) == {"SUCCESS"} for report in reports)
 
 

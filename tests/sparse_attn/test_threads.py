@@ -15,6 +15,7 @@ from .problems import differentiate, make_problem
 @pytest.mark.parametrize(
     "size", [(300, 3, 11), (5, 3, 70), (1, 1, 600)], ids=["tiny", "tiled", "one problem"]
 )
+@pytest.mark.cpu_only
 def test_same_bits_at_any_thread_count(kernel, set_threads, size):
     call = {**make_problem(*size), "seed": 1, "dropout_p": 0.1, "backend": kernel}
     set_threads(1)

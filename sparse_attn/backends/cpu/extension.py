@@ -2,9 +2,6 @@
 
 import importlib
 import os
-import pkgutil
-import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,16 +11,8 @@ PROBLEM: str | None = None
 INSTRUCTION_SETS: list[str] = []
 
 
-def _import_extension() -> Any:
-    """In a source checkout Python finds the sources first, but `pip install .` put the module elsewhere."""
-    package = sys.modules["sparse_attn"]
-    if Path(package.__path__[0]).with_name("csrc").is_dir():
-        package.__path__ = pkgutil.extend_path(package.__path__, package.__name__)
-    return importlib.import_module("sparse_attn._cpu")
-
-
 try:
-    module = _import_extension()
+    module = importlib.import_module("sparse_attn._cpu")
     INSTRUCTION_SETS = module.instruction_sets()
 except (ImportError, AttributeError) as error:
     PROBLEM = f"the extension sparse_attn._cpu did not load ({error}). Reinstall with `pip install .`"

@@ -1,73 +1,19 @@
-"""Allocates the kernel's results and runs it, again in float64 where float32 overflowed."""
-
-from typing import NamedTuple
+"""Runs the kernel, and runs it again in float64 where float32 overflowed."""
 
 import torch
 from torch import Tensor
 
 from sparse_attn._call import Operands, Options
 from sparse_attn.backends.cpu import extension
-
-KEYS_PER_WORD = 32
-
-
-class Saved(NamedTuple):
-    """What backward needs from forward."""
-
-    out: Tensor
-    softmax: Tensor  # [B, H, Nq, 2]: each row's shift and 1 / denominator
-    pair_count: Tensor  # [B]: allowed pairs, at least 1
-    edges: Tensor  # int32 [B, H, Nq, words]
-    overflowed: Tensor  # bool []: whether forward ran in float64, so that `softmax` is of no use
-
-
-class ForwardResult(NamedTuple):
-    """An operator cannot return None, so a part that was not asked for is an empty tensor."""
-
-    out: Tensor
-    paths_out: Tensor
-    penalty: Tensor
-    softmax: Tensor
-    pair_count: Tensor
-    edges: Tensor
-    overflowed: Tensor
-
-    def saved(self) -> Saved:
-        return Saved(self.out, self.softmax, self.pair_count, self.edges, self.overflowed)
-
-
-class Upstream(NamedTuple):
-    out_grad: Tensor
-    paths_out_grad: Tensor | None
-    penalty_grad: Tensor | None
-
-
-class Gradients(NamedTuple):
-    q_grad: Tensor
-    k_grad: Tensor
-    v_grad: Tensor
-    paths_grad: Tensor
-    gate_bias_grad: Tensor
-
-
-def allocate_forward(x: Operands, options: Options) -> ForwardResult:
-    batch, heads, queries, _ = x.q.shape
-    words = (x.k.shape[2] + KEYS_PER_WORD - 1) // KEYS_PER_WORD
-    return ForwardResult(
-        out=_laid_out_like(x.q, x.v.shape[3]),
-        paths_out=x.q.new_empty(0 if x.paths is None else (batch, queries, x.paths.shape[2])),
-        penalty=x.q.new_empty(batch if options.penalty else 0),
-        softmax=x.q.new_empty(batch, heads, queries, 2),
-        pair_count=x.q.new_empty(batch if options.penalty else 0),
-        edges=x.q.new_zeros((batch, heads, queries, words) if options.return_edges else 0, dtype=torch.int32),
-        overflowed=x.q.new_zeros((), dtype=torch.bool),
-    )
-
-
-def allocate_backward(x: Operands, upstream: Upstream) -> Gradients:
-    q, k, v = (_laid_out_like(tensor, tensor.shape[3]) for tensor in (x.q, x.k, x.v))
-    paths = x.q.new_empty(0 if x.paths is None or upstream.paths_out_grad is None else x.paths.shape)
-    return Gradients(q, k, v, paths, x.q.new_empty(x.q.shape[1]))
+from sparse_attn.backends.results import (
+    ForwardResult,
+    Gradients,
+    Saved,
+    Upstream,
+    allocate_backward,
+    allocate_forward,
+    has_pairs,
+)
 
 
 def forward(x: Operands, options: Options, given_edges: Tensor | None = None) -> ForwardResult:
@@ -92,11 +38,6 @@ def backward(x: Operands, options: Options, saved: Saved, upstream: Upstream) ->
     return gradients
 
 
-def unpack_edges(words: Tensor, keys: int) -> Tensor:
-    bits = 1 << torch.arange(KEYS_PER_WORD, dtype=torch.int32)
-    return (words[..., None] & bits).bool().flatten(-2)[..., :keys].contiguous()
-
-
 def _run(
     direction: str,
     x: Operands,
@@ -107,7 +48,7 @@ def _run(
     **read: Tensor | None,
 ) -> bool:
     """Fills `results`. Returns False if float64 might do better."""
-    if 0 in x.q.shape[:3] or x.k.shape[2] == 0:
+    if not has_pairs(x):
         for tensor in results:
             tensor.zero_()
         return True
@@ -122,14 +63,3 @@ def _run(
 def _copy(targets: tuple[Tensor, ...], sources: tuple[Tensor, ...]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
-
-
-def _laid_out_like(tensor: Tensor, width: int) -> Tensor:
-    """Keeps the heads inside the tokens if `tensor` does, so that a layer can merge them without a copy."""
-    batch, heads, tokens, _ = tensor.shape
-    row = max(width, 1)
-    if tensor.stride(1) < tensor.stride(2):
-        return tensor.new_empty_strided(
-            (batch, heads, tokens, width), (tokens * heads * row, row, heads * row, 1)
-        )
-    return tensor.new_empty(batch, heads, tokens, width)

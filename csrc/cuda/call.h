@@ -1,0 +1,40 @@
+// One launch. sparse_attn/backends/cuda/launch.py packs it field by field, so every field has 8 bytes.
+#pragma once
+
+#include "../arguments.h"
+
+namespace sparse_attn::cuda {
+
+constexpr int kMostTokens = 64;
+
+enum class Type : Index { kFloat32, kFloat16, kBfloat16, kBool, kInt32, kInt64 };
+
+// [batch, head, token, column], with strides in elements. An absent one has no data.
+struct Tensor {
+  void* data;
+  Index stride[4];
+  Type type;
+
+  ANY_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+// A "share" is one head's part of a sum over the heads, or one row's part of a sum over the rows.
+struct Call {
+  Shape shape;
+  Index is_causal, query_offset, gates, straight_through, normalize_kept, add_zero_attn;
+  double scale, gate_scale, dropout_threshold, dropout_factor;
+
+  Tensor q, k, v, paths, gate_bias, attn_mask, query_mask, seed;
+  // Forward writes these. Backward reads the softmax, and the edges unless the gates are open.
+  Tensor out, softmax, edges, paths_shares, penalty_shares;
+  Tensor out_grad, paths_out_grad, penalty_weight;
+  Tensor q_grad, k_grad, v_grad, paths_grad_shares, gate_bias_shares;
+};
+
+}  // namespace sparse_attn::cuda
+
+extern "C" {
+// Returns null, or what went wrong. The caller has made the tensors' device the current one.
+__attribute__((visibility("default"))) const char* sparse_attn_launch(const void* call, std::int64_t bytes,
+                                                                      int backward, int device, void* stream);
+}

@@ -1,0 +1,1 @@
+"""The Triton back end, for long sequences. Importing `launch` loads Triton."""
