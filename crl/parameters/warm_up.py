@@ -21,6 +21,7 @@ _RATE, _LINEAR_STEPS, _SHORTEST = 3e-3, 600, 1000
 # Errors below this no longer prolong the search. A direction is idle if, under this much noise, the data
 # would remove less than a tenth of its prior variance.
 _NEGLIGIBLE, _MOST_LEFT = 0.1, 0.9
+_HARD, _PROGRESS = 0.2, 0.95
 _FLOOR_RATE, _RECENTRING = 0.02, 0.05
 _MOST_STEPS_TO_SURVEY = 40_000
 
@@ -71,7 +72,11 @@ def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Tr
     until_stalled = {"rate": _RATE, "schedule": constant, "finished": _stalled}
     search("linear slopes", "mean", _LINEAR_STEPS, **until_stalled)
     encoder.straighten_slopes()
+    before = torch.no_grad()(evaluate)()["error"]
     explored = search("explore", "all", max_steps, **until_stalled)
+    # Rare events are learnt in spurts, with plateaus between them. Mere noise gives no first spurt.
+    if _HARD < torch.no_grad()(evaluate)()["error"] < _PROGRESS * before:
+        explored += search("persist", "all", max_steps, rate=_RATE, schedule=constant)
     steps = max(explored // 2, min(_SHORTEST, max_steps))
     trainer.run("sharpen", encoder, sharpen, evaluate, steps=steps, rate=_RATE)
 
