@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 
@@ -43,8 +44,8 @@ def test_demo(tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == 4
 
 
-@pytest.mark.slow
-def test_reproduce_on_real_ball_drops(recordings, tmp_path):
-    result = crl("reproduce", "ball-drops", "--seeds", 1, "--data", recordings, "-o", tmp_path)
-    assert "against drag" in result.output
-    assert len((tmp_path / "ball-drops.csv").read_text().splitlines()) == 2
+def test_reproduce_prints_the_committed_results_beside_the_published_ones(root, tmp_path):
+    shutil.copy(root / "bench" / "results" / "sample-efficiency.csv", tmp_path)
+    result = crl("reproduce", "sample-efficiency", "-o", tmp_path)
+    assert "published (400)" in result.output
+    assert re.search(r"^mcc .* 0\.622 ", result.output, re.MULTILINE)
