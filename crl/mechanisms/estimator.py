@@ -124,7 +124,7 @@ class MechanismMoE(BaseEstimator):
                 windows._replace(ends=ends) for ends in split(sequences.lengths, numbers, recordings, lag)
             )
             fitter = Fitter(train, held_out, len(numbers) / counts.sum(), steps)
-            network = fitter.fit(latents, kind == "vae", restarts, trainer)
+            network = fitter.fit(latents, kind, restarts, trainer)
 
             def survey(part: Windows) -> list[Forecasts]:
                 return [forecast(network, part, lost, ends[None, :_MOST_SURVEYED]) for ends in part.ends]

@@ -46,15 +46,19 @@ class Fitter:
         self.shrinkage = 2 / math.sqrt(count)
         self.edge_price = max(_LEAST_EDGE_PRICE, math.log(count) / count)
 
-    def fit(self, n_latents: int, variational: bool, n_restarts: int, trainer: Trainer) -> Network:
+    def fit(self, n_latents: int, kind: str, n_restarts: int, trainer: Trainer) -> Network:
         """Leaves in `trainer` the history of the restart that was kept."""
         features, inputs = self.train.frames.shape[1], self.train.inputs.shape[1]
+        variational = kind == "vae"
         starts: list[tuple[float, Network, Trainer]] = []
         for rounds in [_ROUNDS] * n_restarts + ([] if variational else [1]):
             encoder = autoencoder.dense(features, n_latents) if variational else Flow(n_latents, rounds)
             network = Network(encoder, self.regimes, n_latents, self.train.lag, inputs)
             attempt = Trainer(f"restart {len(starts) + 1}: ", trainer.progress)
             attempt.steps = trainer.steps
+            # Keypoints are nearly linear in what moves, so no kink fixes their rotation. As in ICA, a
+            # history that counts as independent does.
+            network.whitening.requires_grad_(kind != "convolutional")
             self._run(_START, network, attempt)
             score = self._evaluate(network, _START)["score"] + _DEPTH_PRICE * n_latents * (rounds > 1)
             starts.append((score if math.isfinite(score) else math.inf, network, attempt))
@@ -85,7 +89,7 @@ class Fitter:
         shrinkage = self.shrinkage if phase is _POLISH else max(self.shrinkage, _LEAST_SHRINKAGE)
         penalty = shrinkage * network.experts.complexity() + _GAUGE_WEIGHT * losses.gauge
         # At first the history counts in full: its density guides the flow past poor optima.
-        history_weight = 1.0 if phase is _START else self.history_weight
+        history_weight = 1.0 if phase is _START and network.whitening.requires_grad else self.history_weight
         gates = self.edge_price * losses.edges + _LOGIT_WEIGHT * losses.logits
         return losses.step + history_weight * losses.history + penalty + gates
 
