@@ -23,7 +23,6 @@ CASES = [
     "ieee:128",
     "ieee:256",
 ]
-SPILLING = {"bf16:256", "tf32:128", "ieee:128", "ieee:256"}
 architectures = pytest.mark.parametrize("architecture", ["80", "90"])
 
 
@@ -59,12 +58,8 @@ def test_tensor_cores_and_shared_memory(case, architecture):
 
 @architectures
 @pytest.mark.parametrize("case", CASES)
-def test_no_spills(case, architecture, request):
-    forward, *backward = (kernel["spilled"] for kernel in kernels_of(case, architecture))
-    assert forward == 0
-    if case in SPILLING:
-        request.applymarker(pytest.mark.xfail(reason="Triton 3.9 spills in the backward of deep heads"))
-    assert backward == [0, 0]
+def test_no_spills(case, architecture):
+    assert [kernel["spilled"] for kernel in kernels_of(case, architecture)] == [0, 0, 0]
 
 
 def test_sizes_of_one_and_absent_tensors():

@@ -36,6 +36,7 @@ def backward(
     CAUSAL: tl.constexpr, DROPOUT: tl.constexpr, KEPT: tl.constexpr, ONE_PATH: tl.constexpr,
     STRAIGHT_THROUGH: tl.constexpr, FOR_KEYS: tl.constexpr,
 ):  # fmt: skip
+    DEEP: tl.constexpr = WIDTH * q[0].dtype.element_ty.primitive_bitwidth >= 4096
     tiles = tl.cdiv(keys, KEYS) if FOR_KEYS else tl.cdiv(queries, ROWS)
     problem, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     at = problem // heads, problem % heads
@@ -73,7 +74,11 @@ def backward(
         inside, present = first_row + rows < queries, first_key + order < keys
         live = live_rows(query_mask, at, first_row, rows, queries)
         positions = (first_row + rows).to(tl.uint32) + query_offset.to(tl.uint32)
-        products = multiply(own, others.T, None, PRECISION)
+        pairs = at, first_row, rows, queries, first_key, order, keys
+        if DEEP:
+            products = _in_slices(q, k, pairs, DEPTH, PRECISION)
+        else:
+            products = multiply(own, others.T, None, PRECISION)
         scores, allowed = score_pairs(
             products, scale, attn_mask, at, first_row, rows, live, first_key, order, keys, reach, CAUSAL
         )
@@ -84,7 +89,11 @@ def backward(
         reciprocal = tl.load(address(softmax, at, first_row, rows) + 1, inside, 0.0)
         # A dropped key may score far above the shift. At e^60, its r is 1 all the same.
         shares = tl.exp(below(scores - shift[:, None], 60.0)) * reciprocal[:, None]
-        weights, value_dots = tl.where(kept, shares, 0.0), multiply(upstream, values.T, None, PRECISION)
+        weights = tl.where(kept, shares, 0.0)
+        if DEEP:
+            value_dots = _in_slices(out_grad, v, pairs, VALUE_DEPTH, PRECISION)
+        else:
+            value_dots = multiply(upstream, values.T, None, PRECISION)
         if DROPOUT:
             alive = uniforms(seed, DROPOUT_STREAM, at, positions, first_key, KEYS) >= dropout_threshold
             weights = tl.where(alive, weights * dropout_factor, 0.0)
@@ -134,3 +143,16 @@ def backward(
     else:
         store_tile(q_grad, at, first_row, rows, queries, columns, DEPTH, q_total)
         tl.store(address(gate_bias_shares, at, first_row, rows), bias_total, first_row + rows < queries)
+
+
+@triton.jit
+def _in_slices(by_row, by_key, pairs, DEPTH: tl.constexpr, PRECISION: tl.constexpr):
+    """The products of deep rows, which would not fit the registers whole. The sums keep their order."""
+    at, first_row, rows, queries, first_key, order, keys = pairs
+    total = tl.zeros((rows.shape[0], order.shape[0]), tl.float32)
+    for first in tl.range(0, DEPTH, 32, num_stages=1, disable_licm=True):
+        columns = first + tl.arange(0, 32)
+        left = load_tile(by_row, at, first_row, rows, queries, columns, DEPTH)
+        right = load_tile(by_key, at, first_key, order, keys, columns, DEPTH)
+        total = multiply(left, right.T, total, PRECISION)
+    return total

@@ -20,17 +20,17 @@ class Tiles(NamedTuple):
 
 
 # By precision and padded depth: forward, backward for the queries, and backward for the keys. They are the
-# largest that spill no register with every option on, as far as any does. The three have 64 rows together or
-# none has, so that they compute the products with the same instruction.
+# largest that spill no register with every option on. The three have 64 rows together or none has, so that
+# they compute the products with the same instruction.
 TILES = {
     ("half", 64): ((64, 32, 8, 2), (64, 32, 4, 2), (64, 16, 4, 2)),
     ("half", 128): ((64, 16, 8, 2), (64, 16, 8, 2), (64, 16, 8, 2)),
     ("half", 256): ((32, 16, 4, 1), (16, 32, 4, 1), (32, 16, 8, 1)),
     ("tf32", 64): ((32, 32, 4, 2), (32, 32, 4, 2), (32, 16, 4, 1)),
-    ("tf32", 128): ((32, 16, 4, 1), (32, 16, 4, 1), (32, 16, 4, 1)),
+    ("tf32", 128): ((32, 16, 4, 1), (16, 32, 4, 1), (32, 16, 8, 1)),
     ("ieee", 32): ((32, 32, 4, 1), (32, 32, 4, 1), (32, 16, 4, 1)),
     ("ieee", 64): ((16, 32, 8, 1), (32, 16, 4, 1), (16, 32, 8, 1)),
-    ("ieee", 128): ((16, 32, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    ("ieee", 128): ((16, 32, 8, 1), (32, 16, 8, 1), (16, 32, 8, 1)),
     ("ieee", 256): ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
 }
 _MOST_STRIDE = 2**22  # Keeps the offsets within a tile in 32 bits.
