@@ -1,6 +1,7 @@
 """SOAP (Vyas et al., 2024): Adam in the eigenbases of each weight matrix's gradient covariances.
 
-These models are small and must fit to a fraction of a percent, which is where it pays most over Adam.
+These models are small and must fit to a fraction of a percent, which is where it pays most over Adam. So that
+a step takes few operations, all gradients lie in one buffer, and matrices of one shape form one batch.
 """
 
 import math
@@ -15,55 +16,110 @@ _STEPS_PER_BASIS = 20
 _LARGEST_SIDE = 512  # Beyond it the eigenbasis costs more than it gains.
 
 
-class Soap(torch.optim.Optimizer):
+class Soap:
     """Leading axes of a weight count separate matrices. Vectors and large matrices get plain Adam."""
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
-        super().__init__(parameters, {"lr": lr})
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.parameters = sorted((p for p in parameters if p.numel()), key=_matrix_shape)
+        self._arrange([])
+
+    def collect(self) -> Tensor:
+        """Moves the parameters' gradients into one vector, which the caller may change before `step`."""
+        active = [n for n, parameter in enumerate(self.parameters) if parameter.grad is not None]
+        if active != self._active:
+            self._arrange(active)
+        if active:
+            torch._foreach_copy_(self._parts, [parameter.grad for parameter in self._trained])
+        for parameter in self._trained:
+            parameter.grad = None
+        return self._buffer
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None and parameter.numel() > 0:
-                    parameter.sub_(_direction(self.state[parameter], parameter.grad), alpha=group["lr"])
+    def step(self, rate: float) -> None:
+        """Turns the buffer from the gradient into the direction, and moves along it."""
+        self._steps = step = self._steps + 1
+        for batch in self._batches:
+            batch.rotate(step)
+        self._mean.lerp_(self._buffer, 1 - _MOMENTUM)
+        self._variance.lerp_(self._buffer.square_(), 1 - _VARIANCE_DECAY)
+        torch.div(self._mean, torch.sqrt(self._variance, out=self._buffer).add_(1e-12), out=self._buffer)
+        for batch in self._batches:
+            batch.rotate_back()
+        size = rate * math.sqrt(1 - _VARIANCE_DECAY**step) / (1 - _MOMENTUM**step)
+        if self._trained:
+            torch._foreach_sub_(self._trained, self._parts, alpha=size)
+
+    def state_dict(self) -> dict[str, Any]:
+        batches = [[batch.covariances, batch.bases] for batch in self._batches]
+        return {"active": self._active, "steps": self._steps, "moments": self._moments, "batches": batches}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._arrange(state["active"])
+        self._steps = state["steps"]
+        self._moments.copy_(state["moments"])
+        for batch, parts in zip(self._batches, state["batches"], strict=True):
+            batch.covariances, batch.bases = ([x.to(self._buffer) for x in part] for part in parts)
+
+    def _arrange(self, active: list[int]) -> None:
+        self._active, self._steps, self._trained = active, 0, [self.parameters[n] for n in active]
+        sizes = [parameter.numel() for parameter in self._trained]
+        self._buffer = self.parameters[0].new_zeros(sum(sizes))
+        self._moments = self._buffer.new_zeros(2, sum(sizes))
+        self._mean, self._variance = self._moments
+        self._parts = [
+            part.view_as(p) for part, p in zip(self._buffer.split(sizes), self._trained, strict=True)
+        ]
+        totals: dict[tuple[int, ...], int] = {}
+        for parameter in self._trained:
+            totals[_matrix_shape(parameter)] = totals.get(_matrix_shape(parameter), 0) + parameter.numel()
+        parts = (x.split(list(totals.values())) for x in (self._buffer, self._mean, self._variance))
+        self._batches = [
+            _Batch(*(x.view(-1, *shape) for x in three))
+            for shape, *three in zip(totals, *parts, strict=True)
+            if shape
+        ]
 
 
-def _direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
-    if not state:
-        state.update(step=0, mean=torch.zeros_like(gradient), variance=torch.zeros_like(gradient))
-    step = state["step"] = state["step"] + 1
-    mean = state["mean"].lerp_(gradient, 1 - _MOMENTUM)
-    rotated = gradient.ndim > 1 and max(gradient.shape[-2:]) <= _LARGEST_SIDE
-    if rotated:
-        _track_bases(state, gradient)
-        rows, columns = state["bases"]
-        gradient, mean = rows.mT @ gradient @ columns, rows.mT @ mean @ columns
-    variance = state["variance"].lerp_(gradient.square(), 1 - _VARIANCE_DECAY)
-    direction = mean / variance.sqrt().add_(1e-12)
-    direction *= math.sqrt(1 - _VARIANCE_DECAY**step) / (1 - _MOMENTUM**step)
-    return rows @ direction @ columns.mT if rotated else direction
+class _Batch:
+    """Views of the matrices of one shape. Their moments are kept in the eigenbases."""
+
+    def __init__(self, values: Tensor, mean: Tensor, variance: Tensor) -> None:
+        self.values, self.mean, self.variance, self.between = values, mean, variance, torch.empty_like(values)
+        self.covariances = [values.new_zeros(len(values), side, side) for side in values.shape[1:]]
+        self.bases: list[Tensor] = []
+
+    def rotate(self, step: int) -> None:
+        if step < _STEPS_PER_BASIS or step % 2 == 0:
+            share = 1.0 if step == 1 else 1 - _COVARIANCE_DECAY
+            for covariance, x in zip(self.covariances, (self.values, self.values.mT), strict=True):
+                covariance.baddbmm_(x, x.mT, beta=1 - share, alpha=share)
+        if step in (1, 3, 10) or step % _STEPS_PER_BASIS == 0:
+            self._renew_bases()
+        rows, columns = self.bases
+        torch.bmm(torch.bmm(rows.mT, self.values, out=self.between), columns, out=self.values)
+
+    def rotate_back(self) -> None:
+        rows, columns = self.bases
+        torch.bmm(torch.bmm(rows, self.values, out=self.between), columns.mT, out=self.values)
+
+    def _renew_bases(self) -> None:
+        rows, columns = map(_eigenbasis, self.covariances)
+        if self.bases:  # The variances are carried over as those of independent coordinates.
+            left, right = rows.mT @ self.bases[0], self.bases[1].mT @ columns
+            self.mean.copy_(left @ self.mean @ right)
+            self.variance.copy_(left.square() @ self.variance @ right.square())
+        self.bases = [rows, columns]
 
 
-def _track_bases(state: dict[str, Any], gradient: Tensor) -> None:
-    step = state["step"]
-    if step < _STEPS_PER_BASIS or step % 2 == 0:
-        products = [gradient @ gradient.mT, gradient.mT @ gradient]
-        for covariance, product in zip(state.setdefault("covariances", products), products, strict=True):
-            covariance.lerp_(product, 1 - _COVARIANCE_DECAY)
-    if step in (1, 3, 10) or step % _STEPS_PER_BASIS == 0:
-        rows, columns = map(_eigenbasis, state["covariances"])
-        if step > 1:  # Carry the variances over, as those of independent coordinates.
-            old_rows, old_columns = state["bases"]
-            moved = (rows.mT @ old_rows).square() @ state["variance"]
-            state["variance"] = moved @ (old_columns.mT @ columns).square()
-        state["bases"] = rows, columns
+def _matrix_shape(parameter: Tensor) -> tuple[int, ...]:
+    shape = tuple(parameter.shape[-2:])
+    return shape if len(shape) == 2 and max(shape) <= _LARGEST_SIDE else ()
 
 
 def _eigenbasis(covariance: Tensor) -> Tensor:
     trace = covariance.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
     matrix = covariance / (trace + 1e-30) + 1e-7 * torch.eye(covariance.shape[-1], device=covariance.device)
     try:
-        return torch.linalg.eigh(matrix).eigenvectors
+        return torch.linalg.eigh(matrix).eigenvectors.contiguous()
     except torch.linalg.LinAlgError:  # In float32 LAPACK can fail on many equal eigenvalues.
-        return torch.linalg.eigh(matrix.double()).eigenvectors.to(matrix)
+        return torch.linalg.eigh(matrix.double()).eigenvectors.to(matrix).contiguous()

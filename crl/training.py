@@ -99,17 +99,17 @@ class Trainer:
             keep_best: Ends with the weights that scored best, which may be those that it began with.
             finished: Given the scores so far, says whether to end early.
         """
-        optimizer, setbacks, step = Soap(module.parameters(), rate), 0, 0
+        optimizer, setbacks, step = Soap(module.parameters()), 0, 0
         scores: list[float] = []
         best = good = _snapshot(module)
-        module.eval()
+        module.eval().zero_grad()
         with torch.no_grad():
             lowest = evaluate()["score"]
         interval = max(10, min(100, steps // 20))
         task = None if self.progress is None else self.progress.add_task(self.label + phase, total=steps)
         while step < steps and not self.stop_reason:
-            optimizer.param_groups[0]["lr"] = rate * min((step + 1) / _WARM_UP_STEPS, schedule(step / steps))
-            finite = _descend(module, optimizer, loss, step / steps)
+            pace = rate * min((step + 1) / _WARM_UP_STEPS, schedule(step / steps))
+            finite = _descend(module, optimizer, loss, step / steps, pace)
             step, self.steps = step + 1, self.steps + 1
             if finite and (step % interval == 0 or step == steps):
                 module.eval()
@@ -126,7 +126,7 @@ class Trainer:
             if not finite:
                 module.load_state_dict(good)
                 rate, setbacks = rate / 2, setbacks + 1
-                optimizer = Soap(module.parameters(), rate)
+                optimizer = Soap(module.parameters())
                 if setbacks > _SETBACKS_ALLOWED:
                     self.stop_reason = f'the loss was not finite {setbacks} times in the phase "{phase}"'
             if self.progress is not None and task is not None:
@@ -134,20 +134,24 @@ class Trainer:
         if self.progress is not None and task is not None:
             self.progress.update(task, completed=step, total=step)
         module.load_state_dict(best if keep_best else good)
-        module.eval().zero_grad()
+        module.eval()
         return step
 
 
-def _descend(module: nn.Module, optimizer: Soap, loss: Callable[[float], Tensor], fraction: float) -> bool:
+def _descend(
+    module: nn.Module, optimizer: Soap, loss: Callable[[float], Tensor], fraction: float, rate: float
+) -> bool:
     if not module.training:
         module.train()
-    optimizer.zero_grad()
     value = loss(fraction)
     value.backward()
-    norm = nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, foreach=True)
-    if not math.isfinite(value.item() + norm.item()):
+    gradient = optimizer.collect()
+    norm = gradient.norm().item()
+    if not math.isfinite(value.item() + norm):
         return False
-    optimizer.step()
+    if norm > 1:
+        gradient /= norm
+    optimizer.step(rate)
     return True
 
 

@@ -63,6 +63,11 @@ def check_tensor(
         raise ValueError(f"{name} is on {value.device}, but the queries are on {device}. Move it there")
 
 
+def check_module(name: str, value: Any) -> None:
+    if not isinstance(value, torch.nn.Module):
+        raise TypeError(f"{name} must be an nn.Module, but is a {type(value).__name__}")
+
+
 def check_shape(name: str, value: Tensor, **sizes: int | None) -> None:
     """`sizes` names the dimensions in order. None admits any size."""
     fits = value.ndim == len(sizes)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparse_attn import _checks as checks
 from sparse_attn._buffers import NumberAssignment
+from sparse_attn._distributed import mean_over_ranks
 
 
 class LossConstraint(NumberAssignment):
@@ -24,11 +25,14 @@ class LossConstraint(NumberAssignment):
         smoothing: The weight of the past in the violation's moving average.
         multiplier: λ at the start. A large value lets the model fit before it is pruned.
         limits: The range within which λ stays, so that it can come back quickly.
+        synchronize: In `train()` under torch.distributed, averages both losses over the ranks, so that all
+            have the same λ and the same loss. Every rank must then make the call.
     """
 
     target: Tensor
     log_multiplier: Tensor
     violation: Tensor
+    synchronize = True
 
     def __init__(
         self,
@@ -38,8 +42,11 @@ class LossConstraint(NumberAssignment):
         smoothing: float = 0.9,
         multiplier: float = 1e3,
         limits: tuple[float, float] = (1e-4, 1e8),
+        synchronize: bool = True,
     ) -> None:
         super().__init__()
+        checks.check_flags(synchronize=synchronize)
+        self.synchronize = synchronize
         self.rate = checks.check_number("rate", rate, 0)
         self.smoothing = checks.check_number("smoothing", smoothing, 0, 1 - 1e-6)
         low, high = (checks.check_number("limits", limit, 1e-30, 1e30) for limit in limits)
@@ -62,6 +69,8 @@ class LossConstraint(NumberAssignment):
             checks.check_tensor(name, loss, checks.FLOATS)
             if loss.ndim != 0:
                 raise ValueError(f"{name} must be a scalar, but has shape {list(loss.shape)}. Take its mean")
+        if self.training and self.synchronize:
+            path_loss, other_losses = mean_over_ranks(path_loss), mean_over_ranks(other_losses)
         loss = path_loss + self.multiplier * (other_losses - self.target)
         if self.training:
             self._update(other_losses.detach())

@@ -1,21 +1,17 @@
 """A replacement for nn.MultiheadAttention."""
 
-from typing import Any
-
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sparse_attn import _checks as checks
-from sparse_attn._attention import draw_seed, sparse_attention
-from sparse_attn._buffers import NumberAssignment
 from sparse_attn._call import AttentionResult, Operands, Options
+from sparse_attn._gates import Gated, Site, run
 from sparse_attn._masks import allow_one_more_key, merge_masks
-from sparse_attn.backends import BACKENDS, reference
+from sparse_attn.backends import reference
 
 
-class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
+class SparseCausalAttention(Gated, nn.MultiheadAttention):
     """Attention over a learnt graph, with the arguments, call and weights of nn.MultiheadAttention.
 
     "Causal" refers to that graph. Autoregressive masking is the call's `is_causal`.
@@ -29,8 +25,6 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
         normalize: The softmax runs over the "kept" edges, or over "all" allowed pairs.
         backend: As in `sparse_attention`.
     """
-
-    gate_bias: Any  # Read as a Tensor, but may be assigned a number.
 
     def __init__(
         self,
@@ -54,9 +48,6 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
     ) -> None:
         if checks.check_integer("embed_dim", embed_dim, 1) % checks.check_integer("num_heads", num_heads, 1):
             raise ValueError(f"embed_dim ({embed_dim}) must be a multiple of num_heads ({num_heads})")
-        checks.check_choice("gates", gates, (None, *checks.GATES))
-        checks.check_choice("normalize", normalize, checks.NORMALIZATIONS)
-        checks.check_choice("backend", backend, BACKENDS)
         dropout = checks.check_number("dropout", dropout, 0, 1)
         super().__init__(
             embed_dim,
@@ -71,29 +62,21 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
             device,
             dtype,
         )
-        self.gate_scale = checks.check_number("gate_scale", gate_scale)
-        self.gates, self.normalize, self.backend = gates, normalize, backend
-        if isinstance(gate_bias, Tensor):
-            checks.check_gate_bias(gate_bias, num_heads, gate_bias.device, gate_bias.dtype)
-        else:
-            checks.check_number("gate_bias", gate_bias, -torch.inf, torch.inf)
-        if isinstance(gate_bias, nn.Parameter):
-            self.gate_bias = gate_bias
-        else:
-            self.register_buffer(
-                "gate_bias", torch.as_tensor(gate_bias).detach().to(self.out_proj.weight, copy=True)
-            )
+        self._configure(
+            num_heads,
+            self.out_proj.weight,
+            gate_scale=gate_scale,
+            gate_bias=gate_bias,
+            gates=gates,
+            normalize=normalize,
+            backend=backend,
+        )
 
     def _reset_parameters(self) -> None:
         self._qkv_same_embed_dim = self.in_proj_weight is not None
         super()._reset_parameters()
         # While this is True, nn.TransformerEncoderLayer takes a fast path in eval() that skips the layer.
         self._qkv_same_embed_dim = False
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """The checkpoints of nn.MultiheadAttention have no gate_bias."""
-        state_dict.setdefault(prefix + "gate_bias", self.gate_bias)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(
         self,
@@ -107,16 +90,24 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """As in nn.MultiheadAttention. The weights take memory and time quadratic in the length."""
+        if isinstance(query, Tensor) and query.is_nested:
+            raise TypeError(
+                "query must be a dense tensor, but is nested. Pad it. If nn.TransformerEncoder nested it, "
+                "build that with enable_nested_tensor=False, or pass it to convert"
+            )
         checks.check_tensor("query", query, checks.FLOATS)
         unbatched, batch_axis = query.ndim == 2, 0 if self.batch_first else 1
         if unbatched:
             for name, tensor in (("key", key), ("value", value)):
                 checks.check_tensor(name, tensor, checks.FLOATS)
                 checks.check_shape(name, tensor, Nk=None, E=None)
-            query, key, value = (tensor.unsqueeze(batch_axis) for tensor in (query, key, value))
+            same = key is query
+            query, value = query.unsqueeze(batch_axis), value.unsqueeze(batch_axis)
+            key = query if same else key.unsqueeze(batch_axis)
             key_padding_mask = None if key_padding_mask is None else key_padding_mask[None]
-        x, options = self._prepare(query, key, value, key_padding_mask, attn_mask, is_causal)
-        result = self._run(x, options._replace(penalty=False, return_edges=bool(need_weights)))
+        x, options = self._prepare(self._project(query, key, value), key_padding_mask, attn_mask, is_causal)
+        options = options._replace(penalty=False, return_edges=bool(need_weights))
+        result = self._run(x, options, query, key, key_padding_mask)
         out = result.out.squeeze(batch_axis) if unbatched else result.out
         if result.edges is None:
             return out, None
@@ -142,26 +133,41 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
         `out` is the layer's output. `paths` [B, Nk, R] and the other results are those of
         `sparse_attention`, and are always batch-first. `query_padding_mask` [B, Nq] is True for padding.
         """
-        x, options = self._prepare(query, key, value, key_padding_mask, attn_mask, is_causal)
+        masks = key_padding_mask, query_padding_mask, attn_mask, is_causal
+        return self._attend_projected(
+            self._project(query, key, value), query, key, paths, *masks, return_edges
+        )
+
+    def _attend_projected(
+        self,
+        projected: list[Tensor],
+        query: Tensor,
+        key: Tensor,
+        paths: Tensor | None,
+        key_padding_mask: Tensor | None,
+        query_padding_mask: Tensor | None,
+        attn_mask: Tensor | None,
+        is_causal: bool = False,
+        return_edges: bool = False,
+    ) -> AttentionResult:
+        x, options = self._prepare(projected, key_padding_mask, attn_mask, is_causal)
         if paths is not None and self.bias_k is not None:
             paths = F.pad(paths, (0, 0, 0, 1))  # The learnt key starts no path.
         if query_padding_mask is not None:
             checks.check_tensor("query_padding_mask", query_padding_mask, [torch.bool], x.q.device)
             checks.check_shape("query_padding_mask", query_padding_mask, B=x.q.shape[0], Nq=x.q.shape[2])
             x = x._replace(query_mask=~query_padding_mask)
-        return self._run(x._replace(paths=paths), options._replace(return_edges=return_edges))
+        options = options._replace(return_edges=return_edges)
+        return self._run(x._replace(paths=paths), options, query, key, key_padding_mask)
 
     def _prepare(
         self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        projected: list[Tensor],
         key_padding_mask: Tensor | None,
         attn_mask: Tensor | None,
         is_causal: bool,
     ) -> tuple[Operands, Options]:
-        self._check_tokens(query, key, value)
-        q, k, v = self._project(query, key, value)
+        q, k, v = projected
         keys = k.shape[1]
         if self.bias_k is not None and self.bias_v is not None:
             k, v = (
@@ -175,19 +181,13 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
         if mask is not None and self.bias_k is not None:
             mask = allow_one_more_key(mask)
 
-        options = Options(
+        dense = Options(
             is_causal=bool(is_causal) and attn_mask is None,  # Beside a mask it is only a hint.
             dropout_p=self.dropout if self.training else 0.0,
             scale=self.head_dim**-0.5,
-            gate_scale=self.gate_scale,
-            gates=self.gates or ("sample" if self.training else "threshold"),
-            straight_through=self.training or self.gates is not None,
-            normalize=self.normalize,
             add_zero_attn=bool(self.add_zero_attn),
         )
-        seed = _seed_for_this_rank(q.device) if options.gates == "sample" or options.dropout_p > 0 else None
-        # A copy, since the buffer may be annealed in place before backward runs.
-        return Operands(q, k, v, None, self.gate_bias.clone(), mask, None, seed), options
+        return self._gate(q, k, v, mask, dense)
 
     def _check_tokens(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         def check(name: str, tensor: Tensor, batch: int | None, tokens: int | None, width: int) -> None:
@@ -202,6 +202,7 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Returns q, k and v as [B, N, E]."""
+        self._check_tokens(query, key, value)
         packed, bias = self.in_proj_weight, self.in_proj_bias
         if packed is not None and query is key and key is value:
             projected = list(F.linear(query, packed, bias).chunk(3, -1))
@@ -215,8 +216,17 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
             projected = [F.linear(*args) for args in zip((query, key, value), weights, biases, strict=True)]
         return projected if self.batch_first else [t.transpose(0, 1) for t in projected]
 
-    def _run(self, x: Operands, options: Options) -> AttentionResult:
-        result = sparse_attention(**x._asdict(), **options._asdict(), backend=self.backend)
+    def _run(
+        self, x: Operands, options: Options, query: Tensor, key: Tensor, key_padding: Tensor | None
+    ) -> AttentionResult:
+        if self._recorder is None:
+            result = run(x, options, self.backend)
+        else:
+            if key_padding is not None and key_padding.dtype != torch.bool:
+                key_padding = key_padding <= reference.FORBIDDING_MASK
+            crossing = not _holds(key, query, 1 if self.batch_first else 0)
+            site = Site(crossing, key_padding, int(self.bias_k is not None))
+            result = self._recorder.attend(x, options, self.backend, site)
         merged = result.out.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3)).flatten(2)
         return result._replace(out=self.out_proj(merged))
 
@@ -224,7 +234,9 @@ class SparseCausalAttention(NumberAssignment, nn.MultiheadAttention):
         return f"{self.embed_dim}, {self.num_heads}, gates={self.gates!r}, normalize={self.normalize!r}"
 
 
-def _seed_for_this_rank(device: torch.device) -> Tensor:
-    """Ranks are usually seeded alike, to start from the same weights, yet must draw different edges."""
-    seed = draw_seed(device)
-    return seed ^ (dist.get_rank() << 32) if dist.is_available() and dist.is_initialized() else seed
+def _holds(key: Tensor, query: Tensor, axis: int) -> bool:
+    """Whether the keys are the queries, or begin or end with them. Compiled code cannot look at values."""
+    count, extra = query.shape[axis], key.shape[axis] - query.shape[axis]
+    if key is query or torch.compiler.is_compiling() or extra < 0:
+        return key is query
+    return any(torch.equal(key.narrow(axis, start, count), query) for start in {0, extra})

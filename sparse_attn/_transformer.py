@@ -7,8 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sparse_attn import _checks as checks
-from sparse_attn._call import AttentionResult, accumulation_dtype
+from sparse_attn._block import Block
+from sparse_attn._call import accumulation_dtype
 from sparse_attn._layer import SparseCausalAttention
+
+_Block = Block  # The name under which stacks were once pickled.
 
 
 class TransformerResult(NamedTuple):
@@ -22,28 +25,6 @@ class TransformerResult(NamedTuple):
     """The logit penalty, as a mean over the batch and the layers. It is least, 2, when all logits are 0."""
     path_matrix: Tensor | None
     """[B, N, N + C]: entry [i, j] counts the paths from token j, or context token j - N, to token i."""
-
-
-class _Block(nn.Module):
-    def __init__(self, attention: SparseCausalAttention, dim_feedforward: int, **placement: Any) -> None:
-        super().__init__()
-        width = attention.embed_dim
-        self.attention_norm = nn.LayerNorm(width, **placement)
-        self.attention = attention
-        self.feedforward = nn.Sequential(
-            nn.LayerNorm(width, **placement),
-            nn.Linear(width, dim_feedforward, **placement),
-            nn.GELU(),
-            nn.Linear(dim_feedforward, width, **placement),
-        )
-
-    def forward(self, tokens: Tensor, context: Tensor | None, **arguments: Any) -> AttentionResult:
-        queries = self.attention_norm(tokens)
-        keys = queries if context is None else torch.cat([queries, self.attention_norm(context)], 1)
-        result = self.attention.attend(queries, keys, keys, **arguments)
-        tokens = tokens + F.dropout(result.out, self.attention.dropout, self.training)
-        tokens = tokens + F.dropout(self.feedforward(tokens), self.attention.dropout, self.training)
-        return result._replace(out=tokens)
 
 
 class SparseTransformer(nn.Module):
@@ -101,7 +82,7 @@ class SparseTransformer(nn.Module):
                 normalize=normalize,
                 backend=backend,
             )
-            self.blocks.append(_Block(attention, hidden, device=device, dtype=dtype))
+            self.blocks.append(Block(attention, hidden, device=device, dtype=dtype))
 
     def _layers(self) -> list[SparseCausalAttention]:
         return [module for module in self.modules() if isinstance(module, SparseCausalAttention)]
@@ -156,6 +137,8 @@ class SparseTransformer(nn.Module):
         if context is not None:
             checks.check_tensor("context", context, checks.FLOATS, tokens.device)
             checks.check_shape("context", context, B=batch, C=None, E=self.embed_dim)
+            if self.blocks[0].attention._recorder is not None:
+                raise RuntimeError("record_paths cannot follow context tokens. Use the stack's own result")
         sources = count if context is None else count + context.shape[1]
         attn_mask = _open_to_context("attn_mask", attn_mask, [torch.bool, *checks.FLOATS], count, sources)
         key_padding = _open_to_context("padding_mask", padding_mask, [torch.bool], count, sources)

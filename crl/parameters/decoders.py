@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from crl.parameters.layers import TokenLinear, gated_blocks
+from crl.parameters.layers import TokenLinear, gated_blocks, run
 from crl.parameters.transitions import Sizes
 from sparse_attn import AttentionResult, SparseTransformer, sparse_attention
 
@@ -67,19 +67,19 @@ class AdditiveSpartan(Decoder):
     def forward(self, states: Tensor, inputs: Tensor, params: Tensor, graph: bool = False) -> Prediction:
         sizes, batch = self.sizes, len(states)
         states = states.transpose(0, 1)
-        hidden = self.embed(states)
+        hidden = run(states, self.embed)
         keys, values = self.key(hidden), self.value(states)
         if sizes.inputs:
             keys = torch.cat([keys, self.input_keys[:, None].expand(-1, batch, -1)])
             values = torch.cat([values, self.input_value(inputs.transpose(0, 1))])
         others = ~torch.eye(sizes.tokens, len(keys), dtype=torch.bool)
         first = self._attend(self.query(hidden), keys, values, others, graph)
-        hidden = self.mix(hidden + (len(keys) - 1) * first.out)
+        hidden = run(hidden.add(first.out, alpha=len(keys) - 1), self.mix)
 
         slots = torch.eye(sizes.params, dtype=params.dtype)[:, None].expand(-1, batch, -1)
         second = self._attend(self.parameter_query(hidden), slots, slots * params, None, graph)
         arrived = sizes.params * second.out  # The parameters that each token may see, and 0 for the others.
-        out = self.head(hidden + self.absorb(arrived)).unflatten(2, (-1, sizes.features))
+        out = run(hidden + self.absorb(arrived), self.head).unflatten(2, (-1, sizes.features))
         mean, log_scale, slopes = out.tensor_split([1, 2], 2)
         mean = mean[:, :, 0] + (slopes * arrived[..., None]).sum(2)
 
@@ -175,7 +175,7 @@ class Vcd(Decoder):
         level = torch.rand(shape) if self.training else torch.full(shape, 0.5)
         edges = (level < probability) + (probability - probability.detach())
         edges = edges.masked_fill(torch.eye(tokens, self.sources, dtype=torch.bool)[:, None], 1)
-        out = self.network(edges[..., self.source] * _flat(states, inputs, params)).transpose(0, 1)
+        out = run(edges[..., self.source] * _flat(states, inputs, params), self.network).transpose(0, 1)
         mean, log_scale = out.chunk(2, 2)
         paths = edges.sum() / len(states) - tokens
         return Prediction(
@@ -197,7 +197,9 @@ class Mlp(Decoder):
 
     def forward(self, states: Tensor, inputs: Tensor, params: Tensor, graph: bool = False) -> Prediction:
         tokens = self.sizes.tokens
-        mean, log_scale = self.network(_flat(states, inputs, params)).unflatten(1, (tokens, -1)).chunk(2, 2)
+        mean, log_scale = (
+            run(_flat(states, inputs, params), self.network).unflatten(1, (tokens, -1)).chunk(2, 2)
+        )
         edges = torch.ones(len(states), tokens, self.sources, dtype=torch.bool) if graph else None
         return Prediction(
             mean, log_scale, torch.tensor(tokens * (self.sources - 1.0)), torch.zeros(()), edges

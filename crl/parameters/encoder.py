@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from crl.parameters import likelihood
-from crl.parameters.layers import gated_blocks
+from crl.parameters.layers import gated_blocks, run
 from crl.parameters.transitions import Sizes, Transitions
 
 
@@ -59,9 +59,9 @@ class Encoder(nn.Module):
         known = torch.cat([steps.states.flatten(1), steps.inputs.flatten(1)], 1)
         out = self.direct(known)
         if bend == "all":
-            out = out + self.head(self.trunk(known))
+            out = out + run(known, self.trunk, self.head)
         elif bend == "mean":
-            part = self.trunk(known) @ self.head.weight[: 2 * self.sizes.outputs].T
+            part = run(known, self.trunk) @ self.head.weight[: 2 * self.sizes.outputs].T
             out = out + F.pad(part, (0, self.sizes.params * self.sizes.outputs))
         mean, log_scale, slopes = out.unflatten(1, (-1, self.sizes.outputs)).tensor_split([1, 2], 1)
         variance = likelihood.variance(log_scale[:, 0], self.floor)

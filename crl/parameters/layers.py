@@ -1,7 +1,12 @@
-"""What the encoder and the decoders are made of."""
+"""What the encoder and the decoders are made of. `run` takes several layers in one fused call."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from sparse_attn.backends import rowwise
+from sparse_attn.backends.rowwise import Step
 
 _GATE_GAIN = 4.0  # Steep gates learn switches and collisions many times faster than SiLU units do.
 
@@ -29,10 +34,23 @@ class GatedBlock(nn.Module):
             for n_out in (2 * width, width)
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        value, gate = self.expand(x).chunk(2, -1)
-        return x + self.reduce(value * torch.sigmoid(_GATE_GAIN * gate))
-
 
 def gated_blocks(count: int, width: int, tokens: int | None = None) -> nn.Sequential:
     return nn.Sequential(*(GatedBlock(width, tokens) for _ in range(count)))
+
+
+def run(x: Tensor, *layers: nn.Module) -> Tensor:
+    """On [batch, feature] for shared weights, and [token, batch, feature] for each token's own."""
+    steps = [step for layer in layers for step in _steps(layer)]
+    return rowwise.apply(x, steps) if x.ndim == 3 else rowwise.apply(x[None], steps).squeeze(0)
+
+
+def _steps(layer: Any, skip: int = 0) -> list[Step]:
+    if isinstance(layer, nn.Sequential):
+        return [step for part in layer for step in _steps(part)]
+    if isinstance(layer, GatedBlock):
+        gate = Step("gate", layer.expand.weight.shape[1], 0, _GATE_GAIN)
+        return [*_steps(layer.expand), gate, *_steps(layer.reduce, skip=3)]
+    weight = layer.weight
+    kind, width = ("linear", weight.shape[2]) if weight.ndim == 3 else ("transposed", weight.shape[0])
+    return [Step(kind, width, skip, 0.0, weight, layer.bias)]

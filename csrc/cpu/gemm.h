@@ -62,7 +62,7 @@ ALWAYS_INLINE void multiply_strip(const Matrix<Vec>& c, const Matrix<Entry>& a, 
 
 // C [rows, columns] is set to, or grows by, A [rows, depth] · B [depth, columns].
 template <int Columns = kBlockColumns, class Entry>
-void multiply(const Panel& c, Matrix<Entry> a, Matrix<Vec> b, Index rows, Index columns, Index depth,
+void multiply(const Matrix<Vec>& c, Matrix<Entry> a, Matrix<Vec> b, Index rows, Index columns, Index depth,
               bool accumulate = false, Index first_column = 0) {
   Index j = first_column;
   if constexpr (Columns == 2 && kBlockColumns == 2) {

@@ -3,6 +3,7 @@
 
 #include "backward.h"
 #include "forward.h"
+#include "rowwise/backward.h"
 #include "tiled.h"
 #include "tiny.h"
 
@@ -39,8 +40,15 @@ bool run_backward(const Backward<Real>& call, Layout layout, int threads) {
   return use_tiny(call.shape, layout) ? backward<TinyBlock>(call, threads) : backward<TiledBlock>(call, threads);
 }
 
+[[maybe_unused]] void run_rowwise(const RowCall& call, int threads) {
+  Index weights = 0;
+  for (const RowStep& step : call.steps) weights += step.weight_size() + 8 * step.out;
+  if (call.groups * call.rows * weights < 1000000) threads = 1;
+  call.y_grad ? rowwise_backward(call, threads) : rowwise_forward(call, threads);
+}
+
 }  // namespace
 
-const Kernel<Real> kernel = {QUOTE(TARGET), run_forward, run_backward};
+const Kernel<Real> kernel = {QUOTE(TARGET), run_forward, run_backward, kFloat ? run_rowwise : nullptr};
 
 }  // namespace sparse_attn::TARGET

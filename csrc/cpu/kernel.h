@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "../arguments.h"
+#include "rowwise/arguments.h"
 
 namespace sparse_attn {
 
@@ -16,6 +17,7 @@ struct Kernel {
   const char* name;
   bool (*forward)(const Forward<Real>&, Layout, int threads);
   bool (*backward)(const Backward<Real>&, Layout, int threads);
+  void (*rowwise)(const rowwise::Call<Real>&, int threads);  // Backward if it has y_grad. Null for double.
 };
 
 namespace float64 { extern const Kernel<double> kernel; }

@@ -1,7 +1,8 @@
-// The Python module sparse_attn._cpu. Its only caller is sparse_attn/backends/cpu/extension.py.
+// The Python module sparse_attn._cpu. sparse_attn/backends/cpu/extension.py loads it.
 #include <pthread.h>
 
 #include "kernel.h"
+#include "rowwise/binding.h"
 #include "tensor.h"
 
 namespace sparse_attn {
@@ -99,6 +100,12 @@ bool launch(const Kernel<Real>& kernel, const TensorReader& tensors, const Optio
     return kernel.backward(call, layout, threads);
 }
 
+const Kernel<float>& find_kernel(const std::string& instruction_set) {
+  for (const Kernel<float>* kernel : usable_kernels())
+    if (instruction_set == kernel->name) return *kernel;
+  throw py::value_error("this processor cannot run the instruction set " + instruction_set);
+}
+
 template <template <class> class Pass>
 bool run(py::dict tensors, py::handle option_source, std::int64_t seed, const std::string& instruction_set,
          const std::string& layout_name, int threads) {
@@ -106,9 +113,15 @@ bool run(py::dict tensors, py::handle option_source, std::int64_t seed, const st
   const Options options = read_options(option_source, seed);
   const Layout layout = layout_name == "tiled" ? Layout::kTiled : layout_name == "tiny" ? Layout::kTiny : Layout::kAuto;
   if (reader.holds<double>("q")) return launch<Pass>(float64::kernel, reader, options, layout, threads);
-  for (const Kernel<float>* kernel : usable_kernels())
-    if (instruction_set == kernel->name) return launch<Pass>(*kernel, reader, options, layout, threads);
-  throw py::value_error("this processor cannot run the instruction set " + instruction_set);
+  return launch<Pass>(find_kernel(instruction_set), reader, options, layout, threads);
+}
+
+void run_rowwise(const py::sequence& plan, py::dict tensors, const py::sequence& parameters, const py::sequence& grads,
+                 const std::string& instruction_set, int threads) {
+  const rowwise::Call<float> call = rowwise::read_call(plan, TensorReader(std::move(tensors)), parameters, grads);
+  const Kernel<float>& kernel = find_kernel(instruction_set);
+  const py::gil_scoped_release release;
+  kernel.rowwise(call, forked || threads < 1 ? 1 : threads);
 }
 
 py::list instruction_sets() {
@@ -125,5 +138,9 @@ PYBIND11_MODULE(_cpu, module) {
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
   module.def("forward", &run<Forward>);
   module.def("backward", &run<Backward>);
+  module.def("rowwise", &run_rowwise);
+  module.def("rowwise_saved_size", [](const py::sequence& plan, Index groups, Index rows, Index width) {
+    return rowwise::saved_size(rowwise::read_plan(plan, groups, rows, width));
+  });
   module.def("instruction_sets", &instruction_sets);
 }

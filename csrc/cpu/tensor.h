@@ -79,16 +79,25 @@ class TensorReader {
     if (has(name)) read(view, name, sizes);
   }
 
- private:
-  py::handle find(const char* name) const {
-    const py::handle tensor = PyDict_GetItemString(tensors_.ptr(), name);
-    return tensor.is_none() ? py::handle() : tensor;
+  float* contiguous(py::handle tensor, Index size) const {
+    const auto ask = [&](py::handle method) { return tensor.attr(method)(); };
+    if (!tensor.attr(INTERNED("is_cpu")).cast<bool>() || !has_dtype<float>(tensor) ||
+        !ask(INTERNED("is_contiguous")).cast<bool>() || ask(INTERNED("numel")).cast<Index>() != size ||
+        elements_in_storage<float>(tensor) < size)
+      refuse("a parameter", "must be a contiguous float32 CPU tensor of " + std::to_string(size) + " numbers");
+    return reinterpret_cast<float*>(ask(INTERNED("data_ptr")).cast<std::uintptr_t>());
   }
 
   py::handle require(const char* name) const {
     const py::handle tensor = find(name);
     if (!tensor) refuse(name, "is missing");
     return tensor;
+  }
+
+ private:
+  py::handle find(const char* name) const {
+    const py::handle tensor = PyDict_GetItemString(tensors_.ptr(), name);
+    return tensor.is_none() ? py::handle() : tensor;
   }
 
   // From the tensor's first element on.

@@ -38,7 +38,7 @@ def _passes(kernel: str) -> Any:
     return passes if kernel == "cpu" else gpu.Passes(kernel)
 
 
-def _unobserved(*tensors: Tensor | None) -> bool:
+def unobserved(*tensors: Tensor | None) -> bool:
     """Whether nothing traces or wraps this call, so that it can skip the slow trip through the dispatcher."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
         return False
@@ -49,6 +49,10 @@ def refusal(x: Operands) -> str | None:
     """Why no fused kernel can serve a call, if none can."""
     if x.attn_mask is not None and x.attn_mask.requires_grad and torch.is_grad_enabled():
         return "attn_mask needs a gradient"
+    return transformed()
+
+
+def transformed() -> str | None:
     if torch._C._are_functorch_transforms_active():
         return "it runs under torch.func"
     if forward_ad._current_level >= 0:
@@ -70,7 +74,7 @@ def attend(kernel: str, x: Operands, options: Options, keeps_edges: bool) -> Att
 
 def _run(kernel: str, operands: Operands, options: Options) -> ForwardResult:
     """The forward pass, recorded for autograd."""
-    if not _unobserved(*operands):
+    if not unobserved(*operands):
         return ForwardResult(*forward(*operands, *options, kernel))
     if torch.is_grad_enabled():
         return ForwardResult(*_Forward.apply(*operands, options, kernel, True))
@@ -116,7 +120,7 @@ class _Forward(torch.autograd.Function):
         if operands.paths is None:
             paths_grad = None
         grads = Upstream(out_grad, paths_grad, penalty_grad if ctx.options.penalty else None)
-        if not torch.is_grad_enabled() and _unobserved(operands.q, *grads) and not _is_batched(grads):
+        if not torch.is_grad_enabled() and unobserved(operands.q, *grads) and not _is_batched(grads):
             q, k, v, paths, gate_bias = _passes(ctx.kernel).backward(operands, ctx.options, saved, grads)
         else:
             q, k, v, paths, gate_bias = backward(*operands, *ctx.options, ctx.kernel, *saved, *grads)

@@ -11,14 +11,32 @@ def test_soap_solves_a_badly_conditioned_regression_where_adam_cannot():
     y, errors = x @ torch.randn(2, 8, 3), []
     for kind in (Soap, torch.optim.Adam):
         weight = torch.zeros(2, 8, 3, requires_grad=True)
-        optimizer = kind([weight], 0.1)
+        optimizer = kind([weight])
         for step in range(300):
-            optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / 300)
-            optimizer.zero_grad()
+            weight.grad, rate = None, 0.1 * (1 - step / 300)
             (error := (x @ weight - y).square().mean()).backward()
-            optimizer.step()
+            if kind is Soap:
+                optimizer.collect()
+                optimizer.step(rate)
+            else:
+                optimizer.param_groups[0]["lr"] = rate
+                optimizer.step()
         errors.append(error.item())
     assert errors[0] < errors[1] / 100
+
+
+def test_soap_treats_each_parameter_as_if_it_were_alone():
+    shapes = [(3, 3), (5,), (2, 3, 3), (4, 4), (0, 3), (513, 2), (3, 3)]
+    together, alone = ([torch.zeros(shape, dtype=torch.float64) for shape in shapes] for _ in range(2))
+    optimizers = [Soap(together), *(Soap([parameter]) for parameter in alone if parameter.numel())]
+    for _ in range(25):
+        for first, second in zip(together[:-1], alone, strict=False):
+            first.grad = second.grad = torch.randn_like(first)
+        for optimizer in optimizers:
+            optimizer.collect()
+            optimizer.step(0.1)
+    torch.testing.assert_close(together, alone, rtol=0, atol=1e-3)
+    assert [bool(parameter.any()) for parameter in together] == [True] * 4 + [False, True, False]
 
 
 @pytest.fixture

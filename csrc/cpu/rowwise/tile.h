@@ -1,0 +1,71 @@
+// Rows with their columns in the lanes of vectors. What lanes past the last column hold reaches no result.
+#pragma once
+
+#include <algorithm>
+
+#include "../gemm.h"
+#include "../transpose.h"
+#include "arguments.h"
+
+namespace sparse_attn::TARGET {
+
+using Rows = Matrix<Vec>;
+
+inline Rows rows_at(Real* memory, Index width) {
+  return {reinterpret_cast<Vec*>(memory), rowwise::row_stride(width) / kLanes, 1};
+}
+
+inline Matrix<const Real> entries(const Rows& rows) {
+  return {reinterpret_cast<const Real*>(rows.data), rows.row_stride * kLanes, 1};
+}
+
+inline void copy_in(Matrix<const Real> source, Index count, Index width, const Rows& target) {
+  const Index whole = source.column_stride == 1 ? width / kLanes : 0;
+  for (Index i = 0; i < count; ++i) {
+    for (Index n = 0; n < whole; ++n) target(i, n) = load(&source(i, n * kLanes));
+    if (whole * kLanes == width) continue;
+    target(i, (width - 1) / kLanes) = Vec{};
+    Real* row = reinterpret_cast<Real*>(&target(i, 0));
+    for (Index c = whole * kLanes; c < width; ++c) row[c] = source(i, c);
+  }
+}
+
+// `source` is contiguous [width, count].
+inline void transpose_in(const Real* source, Index count, Index width, const Rows& target) {
+  for (Index n = 0; n * kLanes < width; ++n) {
+    LaneRows<const Real> lanes = {{}, 0, 1, 0};
+    for (int lane = 0; lane < kLanes; ++lane) lanes.row[lane] = source + std::min(n * kLanes + lane, width - 1) * count;
+    gather(lanes, 0, count, target.column(n));
+  }
+}
+
+inline void copy_out(const Rows& source, Index count, Index width, Real* target, Index stride) {
+  for (Index i = 0; i < count; ++i, target += stride) {
+    Index c = 0;
+    for (; c + kLanes <= width; c += kLanes) store(target + c, source(i, c / kLanes));
+    for (; c < width; ++c) target[c] = entries(source)(i, c);
+  }
+}
+
+// Calls visit(row, vector).
+template <class Visit>
+ALWAYS_INLINE void for_each_vector(Index count, Index width, Visit visit) {
+  const Index vectors = ceil_div(width, kLanes);
+  for (Index i = 0; i < count; ++i)
+    for (Index n = 0; n < vectors; ++n) visit(i, n);
+}
+
+template <int Distance>
+struct Swap {
+  static constexpr int lane(int l) { return l ^ Distance; }
+};
+
+template <int Distance = kLanes / 2>
+ALWAYS_INLINE Vec sum_in_every_lane(Vec x) {
+  if constexpr (Distance == 0)
+    return x;
+  else
+    return sum_in_every_lane<Distance / 2>(x + shuffle<Swap<Distance>>(x, x));
+}
+
+}  // namespace sparse_attn::TARGET
