@@ -123,8 +123,8 @@ class MechanismMoE(BaseEstimator):
             train, held_out = (
                 windows._replace(ends=ends) for ends in split(sequences.lengths, numbers, recordings, lag)
             )
-            fitter = Fitter(train, held_out, len(numbers) / counts.sum(), steps)
-            network = fitter.fit(latents, kind, restarts, trainer)
+            fitter = Fitter(train, held_out, len(numbers) / counts.sum(), steps, kind)
+            network = fitter.fit(latents, restarts, trainer)
 
             def survey(part: Windows) -> list[Forecasts]:
                 return [forecast(network, part, lost, ends[None, :_MOST_SURVEYED]) for ends in part.ends]

@@ -16,6 +16,9 @@ _WINDOWS_A_STEP, _WINDOWS_SCORED = 240, 1500
 _ROUNDS = 4
 _DEPTH_PRICE = 0.25  # Nats a latent. A flow of one round extrapolates better, so a deep one must earn it.
 _LEAST_HISTORY_WEIGHT = 0.2
+# Keypoints are nearly linear in what moves, so no kink fixes their rotation. As in ICA, a history that counts
+# as independent does. After the start it counts little, or it would mix variables that are truly correlated.
+_INDEPENDENT_HISTORY_WEIGHT = 0.04
 _LEAST_SHRINKAGE = 0.03  # However much data there is, sparsity must still choose the latents' rotation.
 _LEAST_EDGE_PRICE = 0.005  # Nats a window.
 _GAUGE_WEIGHT, _LOGIT_WEIGHT = 0.1, 1e-5
@@ -38,7 +41,10 @@ _POLISH = _Phase("polish", 1 / 3, 0.003, "threshold")
 class Fitter:
     """`first_share` is the share of the windows that start a sequence, whose history is new evidence."""
 
-    def __init__(self, train: Windows, held_out: Windows, first_share: float, max_steps: int) -> None:
+    def __init__(
+        self, train: Windows, held_out: Windows, first_share: float, max_steps: int, kind: str
+    ) -> None:
+        self.kind, self.pictures = kind, kind == "convolutional"
         self.train, self.max_steps, self.regimes = train, max_steps, len(train.ends)
         self.held_out = held_out.spread(math.ceil(_WINDOWS_SCORED / self.regimes))
         self.history_weight = max(first_share, _LEAST_HISTORY_WEIGHT)
@@ -46,19 +52,17 @@ class Fitter:
         self.shrinkage = 2 / math.sqrt(count)
         self.edge_price = max(_LEAST_EDGE_PRICE, math.log(count) / count)
 
-    def fit(self, n_latents: int, kind: str, n_restarts: int, trainer: Trainer) -> Network:
+    def fit(self, n_latents: int, n_restarts: int, trainer: Trainer) -> Network:
         """Leaves in `trainer` the history of the restart that was kept."""
         features, inputs = self.train.frames.shape[1], self.train.inputs.shape[1]
-        variational = kind == "vae"
+        variational = self.kind == "vae"
         starts: list[tuple[float, Network, Trainer]] = []
         for rounds in [_ROUNDS] * n_restarts + ([] if variational else [1]):
             encoder = autoencoder.dense(features, n_latents) if variational else Flow(n_latents, rounds)
             network = Network(encoder, self.regimes, n_latents, self.train.lag, inputs)
             attempt = Trainer(f"restart {len(starts) + 1}: ", trainer.progress)
             attempt.steps = trainer.steps
-            # Keypoints are nearly linear in what moves, so no kink fixes their rotation. As in ICA, a
-            # history that counts as independent does.
-            network.whitening.requires_grad_(kind != "convolutional")
+            network.whitening.requires_grad_(not self.pictures)
             self._run(_START, network, attempt)
             score = self._evaluate(network, _START)["score"] + _DEPTH_PRICE * n_latents * (rounds > 1)
             starts.append((score if math.isfinite(score) else math.inf, network, attempt))
@@ -89,11 +93,14 @@ class Fitter:
         shrinkage = self.shrinkage if phase is _POLISH else max(self.shrinkage, _LEAST_SHRINKAGE)
         penalty = shrinkage * network.experts.complexity() + _GAUGE_WEIGHT * losses.gauge
         # At first the history counts in full: its density guides the flow past poor optima.
-        history_weight = 1.0 if phase is _START and network.whitening.requires_grad else self.history_weight
+        history_weight = 1.0 if phase is _START and not self.pictures else self._history_weight(phase)
         gates = self.edge_price * losses.edges + _LOGIT_WEIGHT * losses.logits
         return losses.step + history_weight * losses.history + penalty + gates
 
     def _evaluate(self, network: Network, phase: _Phase) -> Figures:
         losses = network(self.held_out, "open" if phase.gates == "open" else "threshold")
         edges = (network.experts.reader.logits > 0).sum().item() / self.regimes
-        return {"score": (losses.step + self.history_weight * losses.history).item(), "edges": edges}
+        return {"score": (losses.step + self._history_weight(phase) * losses.history).item(), "edges": edges}
+
+    def _history_weight(self, phase: _Phase) -> float:
+        return _INDEPENDENT_HISTORY_WEIGHT if self.pictures and phase is not _START else self.history_weight

@@ -50,7 +50,6 @@ def test_only_a_foreign_recording_is_outside(model):
     assert outside[160:].all()
 
 
-@pytest.mark.xfail(raises=AssertionError, reason="the latents mix position and angle: this fit reaches 0.88")
 def test_position_and_angle_from_pictures():
     train, test = CartPole().pure(15), CartPole().pure(3, seed=1)
     model = MechanismMoE(2, n_restarts=1, max_steps=500).fit(train.observations, train.regimes, train.inputs)
