@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from crl.mechanisms.estimator import MechanismMoE
     from crl.parameters.estimator import ParameterVAE
     from crl.parameters.identifiability import agreed_identifiability, identifiability
+    from crl.saving.models import load
 
-__all__ = ["MechanismMoE", "ParameterVAE", "agreed_identifiability", "identifiability"]
+__all__ = ["MechanismMoE", "ParameterVAE", "agreed_identifiability", "identifiability", "load"]
 
 # Loaded at first use, so that the command line answers without waiting for torch.
 _HOMES = {
@@ -16,6 +17,7 @@ _HOMES = {
     "ParameterVAE": "crl.parameters.estimator",
     "agreed_identifiability": "crl.parameters.identifiability",
     "identifiability": "crl.parameters.identifiability",
+    "load": "crl.saving.models",
 }
 _MODULES = ("io", "metrics", "plots", "systems")
 

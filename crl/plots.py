@@ -119,24 +119,29 @@ def plot_mixing(
     names: _Names = None,
     outside: ArrayLike | None = None,
     ax: Axes | None = None,
+    *,
+    times: ArrayLike | None = None,
 ) -> Axes:
     """Each regime's weight over time, with its 95% band. The frames that are `outside` are grey."""
     weights = _check_weights(weights)
-    steps, labels = np.arange(len(weights)), _labels(names, weights.shape[1], "regime")
-    for name, values, shape in (("std", std, weights.shape), ("outside", outside, steps.shape)):
+    steps, labels = np.arange(len(weights), dtype=np.float64), _labels(names, weights.shape[1], "regime")
+    for name, values in (("std", std), ("outside", outside), ("times", times)):
+        shape = weights.shape if name == "std" else steps.shape
         if values is not None and np.shape(values) != shape:
             raise ValueError(f"{name} must have shape {list(shape)}, got {list(np.shape(values))}.")
     ax = ax or _grid(None, 1, 1, (7, 2.8))[0, 0]
+    steps = steps if times is None else as_floats(times, "times")
     handles: list[Artist] = [*ax.plot(steps, weights)]
     if std is not None:
         low, high = (np.clip(weights + sign * 1.96 * as_floats(std, "std"), 0, 1) for sign in (-1, 1))
         for n, line in enumerate(ax.lines[-len(labels) :]):
             ax.fill_between(steps, low[:, n], high[:, n], color=line.get_color(), alpha=0.2, linewidth=0)
     if outside is not None and np.any(outside):
-        edges, marked = np.repeat(steps, 2) + np.tile([-0.5, 0.5], len(steps)), np.repeat(outside, 2).tolist()
+        half = np.median(np.diff(steps)) / 2 if len(steps) > 1 else 0.5
+        edges, marked = np.add.outer(steps, [-half, half]).ravel(), np.repeat(outside, 2).tolist()
         handles.append(ax.fill_between(edges, -0.03, 1.03, marked, color="0.88", linewidth=0, zorder=0))
         labels.append("outside")
-    ax.set(xlabel="frame", ylabel="weight", ylim=(-0.03, 1.03), xmargin=0)
+    ax.set(xlabel="frame" if times is None else "time", ylabel="weight", ylim=(-0.03, 1.03), xmargin=0)
     ax.legend(handles, labels, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 

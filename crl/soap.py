@@ -19,6 +19,14 @@ _LARGEST_SIDE = 512  # Beyond it the eigenbasis costs more than it gains.
 class Soap:
     """Leading axes of a weight count separate matrices. Vectors and large matrices get plain Adam."""
 
+    _steps: int
+    _trained: list[Any]
+    _parts: list[Tensor]  # The buffer, in the shapes of the trained parameters.
+    _buffer: Tensor
+    _mean: Tensor
+    _variance: Tensor
+    _batches: list["_Batch"]
+
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self.parameters = sorted((p for p in parameters if p.numel()), key=_matrix_shape)
         self._arrange([])

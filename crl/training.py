@@ -1,14 +1,16 @@
 """The one training loop."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
-from rich.progress import Progress
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from crl.job import Job, generators
 from crl.soap import Soap
 
 Figures = dict[str, float]
@@ -65,6 +67,27 @@ def hold_then_decay(fraction: float) -> float:
     return min(1.0, 2 * (1 - fraction))
 
 
+class Memory(Protocol):
+    """What a loss carries from step to step, besides the module. A checkpoint must hold it too."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+@dataclass
+class _Phase:
+    """How far a phase has come."""
+
+    rate: float
+    lowest: float
+    best: dict[str, Tensor]
+    good: dict[str, Tensor]
+    scores: list[float] = field(default_factory=list)
+    step: int = 0
+    setbacks: int = 0
+    over: bool = False
+
+
 class Trainer:
     """Runs the phases of one fit, and records them.
 
@@ -72,8 +95,8 @@ class Trainer:
     rate. If that keeps happening it keeps those weights, sets `stop_reason`, and skips all later phases.
     """
 
-    def __init__(self, label: str = "", progress: Progress | None = None) -> None:
-        self.label, self.progress = label, progress
+    def __init__(self, label: str = "", job: Job | None = None) -> None:
+        self.label, self.job = label, job or Job()
         self.history: list[dict[str, float | str]] = []
         self.steps = 0
         self.stop_reason: str | None = None
@@ -90,6 +113,7 @@ class Trainer:
         schedule: Callable[[float], float] = hold_then_decay,
         keep_best: bool = True,
         finished: Callable[[Sequence[float]], bool] | None = None,
+        memory: Memory | None = None,
     ) -> int:
         """Trains `module`, leaves it in `eval()`, and returns the number of steps taken.
 
@@ -99,55 +123,117 @@ class Trainer:
             keep_best: Ends with the weights that scored best, which may be those that it began with.
             finished: Given the scores so far, says whether to end early.
         """
-        optimizer, setbacks, step = Soap(module.parameters()), 0, 0
-        scores: list[float] = []
-        best = good = _snapshot(module)
-        module.eval().zero_grad()
-        with torch.no_grad():
-            lowest = evaluate()["score"]
+        job, optimizer = self.job, Soap(module.parameters())
+        module.zero_grad()
+        if saved := job.journal and job.journal.begin():
+            state = self._resume(saved, module, optimizer, memory)
+        else:
+            start = _snapshot(module)
+            state = _Phase(rate, self._evaluate(module, evaluate)["score"], start, start)
+        if job.bars:
+            job.bars.begin(self.label + phase, state.step)
+        if state.over:
+            return state.step
+
+        objective = _across_ranks(module, loss) if job.ranks > 1 else loss
         interval = max(10, min(100, steps // 20))
-        task = None if self.progress is None else self.progress.add_task(self.label + phase, total=steps)
-        while step < steps and not self.stop_reason:
-            pace = rate * min((step + 1) / _WARM_UP_STEPS, schedule(step / steps))
-            finite = _descend(module, optimizer, loss, step / steps, pace)
-            step, self.steps = step + 1, self.steps + 1
-            if finite and (step % interval == 0 or step == steps):
-                module.eval()
-                with torch.no_grad():
-                    figures = evaluate()
+        while state.step < steps and not self.stop_reason:
+            fraction = state.step / steps
+            pace = state.rate * min((state.step + 1) / _WARM_UP_STEPS, schedule(fraction))
+            finite = _descend(module, optimizer, objective, fraction, pace, job)
+            state.step, self.steps = state.step + 1, self.steps + 1
+            if job.bars:
+                job.bars.advance()
+            if finite and (state.step % interval == 0 or state.step == steps):
+                figures = self._evaluate(module, evaluate)
                 if finite := math.isfinite(figures["score"]):
-                    good = _snapshot(module)
-                    if not figures["score"] > lowest:
-                        best, lowest = good, figures["score"]
-                    scores.append(figures["score"])
+                    state.good = _snapshot(module)
+                    if not figures["score"] > state.lowest:
+                        state.best, state.lowest = state.good, figures["score"]
+                    state.scores.append(figures["score"])
                     self.history.append({"phase": phase, "step": self.steps, **figures})
-                    if finished and finished(scores):
+                    if finished and finished(state.scores):
                         break
+                    if job.journal and job.journal.due:
+                        job.journal.keep(self._checkpoint(state, optimizer, memory))
             if not finite:
-                module.load_state_dict(good)
-                rate, setbacks = rate / 2, setbacks + 1
+                module.load_state_dict(state.good)
+                state.rate, state.setbacks = state.rate / 2, state.setbacks + 1
                 optimizer = Soap(module.parameters())
-                if setbacks > _SETBACKS_ALLOWED:
-                    self.stop_reason = f'the loss was not finite {setbacks} times in the phase "{phase}"'
-            if self.progress is not None and task is not None:
-                self.progress.update(task, completed=step)
-        if self.progress is not None and task is not None:
-            self.progress.update(task, completed=step, total=step)
-        module.load_state_dict(best if keep_best else good)
+                if state.setbacks > _SETBACKS_ALLOWED:
+                    self.stop_reason = (
+                        f'the loss was not finite {state.setbacks} times in the phase "{phase}"'
+                    )
+        state.good, state.best, state.over = state.best if keep_best else state.good, {}, True
+        module.eval().load_state_dict(state.good)
+        if job.journal:
+            job.journal.keep(self._checkpoint(state, None, memory))
+        return state.step
+
+    def _evaluate(self, module: nn.Module, evaluate: Callable[[], Figures]) -> Figures:
+        """Ranks that differed by a rounding must not take different turns."""
         module.eval()
-        return step
+        with torch.no_grad():
+            figures = evaluate()
+        return {**figures, "score": self.job.mean(torch.tensor(figures["score"], dtype=torch.float64)).item()}
+
+    def _checkpoint(self, state: _Phase, optimizer: Soap | None, memory: Memory | None) -> dict[str, Any]:
+        """It is taken only where the module holds the weights `good`."""
+        return {
+            "phase": vars(state),
+            "trainer": [self.history, self.steps, self.stop_reason],
+            "generators": [generator.get_state() for generator in generators()],
+            "optimizer": optimizer and optimizer.state_dict(),
+            "memory": memory and memory.state_dict(),
+        }
+
+    def _resume(
+        self, saved: dict[str, Any], module: nn.Module, optimizer: Soap, memory: Memory | None
+    ) -> _Phase:
+        state = _Phase(**saved["phase"])
+        module.eval().load_state_dict(state.good)
+        self.history, self.steps, self.stop_reason = saved["trainer"]
+        if not state.over:
+            optimizer.load_state_dict(saved["optimizer"])
+        if memory is not None:
+            memory.load_state_dict(saved["memory"])
+        for generator, reached in zip(generators(), saved["generators"], strict=False):
+            generator.set_state(reached)
+        return state
+
+
+class _Objective(nn.Module):
+    def __init__(self, module: nn.Module, loss: Callable[[float], Tensor]) -> None:
+        super().__init__()
+        self.module, self.loss = module, loss
+
+    def forward(self, fraction: float) -> Tensor:
+        return self.loss(fraction)
+
+
+def _across_ranks(module: nn.Module, loss: Callable[[float], Tensor]) -> Callable[[float], Tensor]:
+    """The losses keep the buffers alike, and some phases leave a part of the module out."""
+    return DistributedDataParallel(
+        _Objective(module, loss), broadcast_buffers=False, find_unused_parameters=True
+    )
 
 
 def _descend(
-    module: nn.Module, optimizer: Soap, loss: Callable[[float], Tensor], fraction: float, rate: float
+    module: nn.Module,
+    optimizer: Soap,
+    loss: Callable[[float], Tensor],
+    fraction: float,
+    rate: float,
+    job: Job,
 ) -> bool:
     if not module.training:
         module.train()
-    value = loss(fraction)
+    with job.own_draws():
+        value = loss(fraction)
     value.backward()
     gradient = optimizer.collect()
     norm = gradient.norm().item()
-    if not math.isfinite(value.item() + norm):
+    if not math.isfinite(job.mean(value.detach()).item() + norm):
         return False
     if norm > 1:
         gradient /= norm
@@ -156,4 +242,4 @@ def _descend(
 
 
 def _snapshot(module: nn.Module) -> dict[str, Tensor]:
-    return copy.deepcopy(module.state_dict())
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}

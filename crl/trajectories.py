@@ -1,12 +1,12 @@
 """Checks the trajectories that users pass to an estimator."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -16,7 +16,7 @@ _LARGEST = 1e150  # Squares must stay finite.
 
 def as_floats(values: Any, name: str) -> Floats:
     """Takes arrays, tensors, frames and nested lists of finite real numbers."""
-    if isinstance(values, torch.Tensor):
+    if "torch" in sys.modules and isinstance(values, sys.modules["torch"].Tensor):  # Readers do without it.
         values = values.detach().cpu() if values.is_complex() else values.detach().cpu().double()
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked values. Fill them, or cut the recording there.")

@@ -57,8 +57,8 @@ def main(arguments: list[str] | None = None) -> list[dict[str, float]]:
         text = options.text.read_text("utf-8", "replace") if options.text else "\n\n".join(topics.values())
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
         teacher = transformers.AutoModel.from_pretrained(options.model).requires_grad_(False)
-    except OSError as error:
-        parser.error(str(error))
+    except OSError as problem:
+        parser.error(str(problem))
     lines = sentences(text)
     if len(lines) < 2 * HELD_OUT or options.steps < 4:
         parser.error(f"it needs 4 steps, and {2 * HELD_OUT} sentences of 12 words; the text has {len(lines)}")

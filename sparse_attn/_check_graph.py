@@ -69,7 +69,7 @@ def check_graph(
             also come with `x`, in a tuple.
         arguments: Passed to the model, for masks.
     """
-    inputs = [*x, *more] if isinstance(x, tuple | list) else [x, *more]
+    inputs: list[Any] = [*x, *more] if isinstance(x, tuple | list) else [x, *more]
     with _evaluating(model), torch.inference_mode(False), torch.no_grad():
         probe = _Probe(model, inputs, arguments)
         with torch.enable_grad():

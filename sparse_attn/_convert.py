@@ -34,7 +34,12 @@ def convert(
     The arguments are those of `SparseCausalAttention`. `gate_scale` defaults to the softmax's 1/√D.
     """
     checks.check_module("model", model)
-    options = {"gate_bias": gate_bias, "gates": gates, "normalize": normalize, "backend": backend}
+    options: dict[str, Any] = {
+        "gate_bias": gate_bias,
+        "gates": gates,
+        "normalize": normalize,
+        "backend": backend,
+    }
     # Every check comes before the first change, so that a refusal leaves the model as it was.
     changes: list[Callable[[], None]] = []
     for name, module in model.named_modules():

@@ -137,7 +137,7 @@ class SparseTransformer(nn.Module):
         if context is not None:
             checks.check_tensor("context", context, checks.FLOATS, tokens.device)
             checks.check_shape("context", context, B=batch, C=None, E=self.embed_dim)
-            if self.blocks[0].attention._recorder is not None:
+            if vars(self.blocks[0].attention).get("_recorder"):
                 raise RuntimeError("record_paths cannot follow context tokens. Use the stack's own result")
         sources = count if context is None else count + context.shape[1]
         attn_mask = _open_to_context("attn_mask", attn_mask, [torch.bool, *checks.FLOATS], count, sources)

@@ -57,6 +57,12 @@ def read_amc(path: Source, skeleton: Source | None = None, *, rate: float = 120.
         Frames a second, which the format does not state. The default is that of the CMU database.
     """
     check_positive("rate", rate)
+    body, channels = read_motion(path, skeleton)
+    return body.move(channels, float(rate))
+
+
+def read_motion(path: Source, skeleton: Source | None = None) -> tuple[Skeleton, dict[str, Floats]]:
+    """The skeleton, and each bone's channels, with angles in degrees."""
     lines = read_lines(path)
     body = read_asf(skeleton or _find_skeleton(Path(path)))
     counts = {name: len(bone.channels) for name, bone in body.bones.items() if bone.channels}
@@ -67,7 +73,7 @@ def read_amc(path: Source, skeleton: Source | None = None, *, rate: float = 120.
     if any(line.words[0].upper() == ":RADIANS" for line in lines):
         for name, values in channels.items():
             values[:, [channel[0] == "r" for channel in body.bones[name].channels]] *= 180 / np.pi
-    return body.move(channels, float(rate))
+    return body, channels
 
 
 def read_asf(path: Source) -> Skeleton:

@@ -36,21 +36,30 @@ class Line(NamedTuple):
         return value
 
 
-def read_lines(source: Source, comments: tuple[str, ...] = ("#",), separators: str = "") -> list[Line]:
-    """The lines that are neither blank nor a comment, split at white space and at `separators`."""
-    path = Path(source)
+def decode(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", "replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+
+
+def read_text(path: Path) -> str:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a file. Name one recording.")
     if path.stat().st_size > _LARGEST_FILE:
         raise ValueError(f"{path} is larger than 1 GiB. Split it into several recordings.")
-    content = path.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("latin-1")
+    text = decode(path.read_bytes())
     if "\0" in text:
         raise ValueError(f"{path} is not a text file. If it is an archive, unpack it first.")
+    return text
+
+
+def read_lines(source: Source, comments: tuple[str, ...] = ("#",), separators: str = "") -> list[Line]:
+    """The lines that are neither blank nor a comment, split at white space and at `separators`."""
+    path = Path(source)
+    text = read_text(path)
     for separator in separators:
         text = text.replace(separator, " ")
     rows = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")

@@ -1,20 +1,20 @@
 """MechanismMoE, the estimator that users call."""
 
+import os
 import warnings
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from crl.job import describe, start_job
 from crl.mechanisms import mixing, switching
 from crl.mechanisms.diagnosis import Diagnosis, Usual, diagnose, find_centroids
-from crl.mechanisms.fitting import Fitter
+from crl.mechanisms.fitting import Fitter, expected_steps
 from crl.mechanisms.front import Units, choose_encoder, fit_front
 from crl.mechanisms.mixing import Forecasts
 from crl.mechanisms.model import Preparation, encode, forecast
@@ -83,7 +83,16 @@ class MechanismMoE(BaseEstimator):
         self.verbose = verbose
         self.device = device
 
-    def fit(self, X: Any, regimes: Any, inputs: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        regimes: Any,
+        inputs: Any = None,
+        groups: Any = None,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
+    ) -> Self:
         """Learns the latents, and an expert for each regime.
 
         Parameters
@@ -97,6 +106,10 @@ class MechanismMoE(BaseEstimator):
             Known drives. Frame ``t`` drives the step from ``t`` to ``t + 1``.
         groups : ``[sequence]``, optional
             Sequences with the same label are held out together.
+        checkpoint : path, optional
+            A file that follows the training. An interrupted fit goes on from it, to the same result.
+        distributed : bool
+            Shares each batch among the ranks of torch.distributed, which must all make this call alike.
         """
         latents, lag, restarts, steps = (
             check_integer(name, getattr(self, name), minimum=1)
@@ -112,11 +125,14 @@ class MechanismMoE(BaseEstimator):
         self._check_sizes(form, dict(zip(labels.tolist(), counts, strict=True)))
         kind = choose_encoder(sequences.rows, form.frame, latents) if self.encoder == "auto" else self.encoder
 
+        problem = describe(self, sequences, numbers, recordings) if checkpoint else None
         with (
             isolated(self.seed, device),
-            Progress(console=Console(stderr=True), disable=not self.verbose) as bars,
+            start_job(
+                problem, expected_steps(kind, restarts, steps), self.verbose, checkpoint, distributed
+            ) as job,
         ):
-            trainer = Trainer(progress=bars)
+            trainer = Trainer("Best start: ", job)
             front = fit_front(sequences.rows, form.frame, latents, kind, trainer, 2 * steps)
             prepare = Preparation(front, Units.fit(sequences.inputs), lag)
             windows, lost = prepare(sequences, "X")
@@ -233,6 +249,13 @@ class MechanismMoE(BaseEstimator):
         for doubt in diagnosis.warnings:
             warnings.warn(doubt, stacklevel=2)
         return diagnosis
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the fitted model to one file, which `crl.load` opens."""
+        from crl.saving.models import save
+
+        check_is_fitted(self)
+        save(self, path)
 
     def _forecast(self, x: Any, inputs: Any) -> tuple[Forecasts, Floats]:
         """Also returns the latents at every time step, which may start before the first window ends."""

@@ -38,6 +38,11 @@ _PRUNE = _Phase("prune", 1 / 3, 0.003, "sample", constant)
 _POLISH = _Phase("polish", 1 / 3, 0.003, "threshold")
 
 
+def expected_steps(kind: str, n_restarts: int, max_steps: int) -> int:
+    starts, frames = n_restarts + (kind != "vae"), 2 * (kind == "convolutional")
+    return math.ceil(max_steps * (frames + starts * _START.share + _FIT.share + _PRUNE.share + _POLISH.share))
+
+
 class Fitter:
     """`first_share` is the share of the windows that start a sequence, whose history is new evidence."""
 
@@ -60,7 +65,7 @@ class Fitter:
         for rounds in [_ROUNDS] * n_restarts + ([] if variational else [1]):
             encoder = autoencoder.dense(features, n_latents) if variational else Flow(n_latents, rounds)
             network = Network(encoder, self.regimes, n_latents, self.train.lag, inputs)
-            attempt = Trainer(f"restart {len(starts) + 1}: ", trainer.progress)
+            attempt = Trainer(f"Restart {len(starts) + 1}: ", trainer.job)
             attempt.steps = trainer.steps
             network.whitening.requires_grad_(not self.pictures)
             self._run(_START, network, attempt)
@@ -80,7 +85,7 @@ class Fitter:
         trainer.run(
             phase.name,
             network,
-            lambda _: self._loss(network, phase),
+            lambda _: self._loss(network, phase, trainer.job.share(_WINDOWS_A_STEP)),
             lambda: self._evaluate(network, phase),
             steps=math.ceil(phase.share * self.max_steps),
             rate=phase.rate,
@@ -88,8 +93,8 @@ class Fitter:
             keep_best=phase is not _PRUNE,
         )
 
-    def _loss(self, network: Network, phase: _Phase) -> Tensor:
-        losses = network(self.train.draw(math.ceil(_WINDOWS_A_STEP / self.regimes)), phase.gates)
+    def _loss(self, network: Network, phase: _Phase, windows: int) -> Tensor:
+        losses = network(self.train.draw(math.ceil(windows / self.regimes)), phase.gates)
         shrinkage = self.shrinkage if phase is _POLISH else max(self.shrinkage, _LEAST_SHRINKAGE)
         penalty = shrinkage * network.experts.complexity() + _GAUGE_WEIGHT * losses.gauge
         # At first the history counts in full: its density guides the flow past poor optima.

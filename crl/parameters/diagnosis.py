@@ -141,7 +141,7 @@ def measure_gain(
     zeros = torch.zeros(max(train.n_recordings, held.n_recordings), network.decoder.sizes.params)
 
     def loss(_: float) -> Tensor:
-        prediction, targets = decode_sample(blind.decoder, train, zeros)
+        prediction, targets = decode_sample(blind.decoder, train, zeros, trainer.job)
         return likelihood.surprise((prediction.mean - targets).square(), torch.ones(())).mean()
 
     def evaluate() -> dict[str, float]:

@@ -1,6 +1,7 @@
 """ParameterVAE, the estimator that users call."""
 
 import math
+import os
 import warnings
 from numbers import Real
 from typing import Any, Literal, Self
@@ -8,12 +9,11 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import Progress
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from crl.job import describe, start_job
 from crl.parameters import fitting
 from crl.parameters.diagnosis import Diagnosis
 from crl.parameters.lag import choose_lag
@@ -101,7 +101,15 @@ class ParameterVAE(BaseEstimator):
         self.verbose = verbose
         self.device = device
 
-    def fit(self, X: Any, inputs: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        inputs: Any = None,
+        groups: Any = None,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
+    ) -> Self:
         """Learns the system.
 
         Parameters
@@ -114,6 +122,10 @@ class ParameterVAE(BaseEstimator):
         groups : ``[trajectory]``, optional
             Trajectories with the same label are windows of one recording. They share their parameters, and
             are held out together.
+        checkpoint : path, optional
+            A file that follows the training. An interrupted fit goes on from it, to the same result.
+        distributed : bool
+            Shares each batch among the ranks of torch.distributed, which must all make this call alike.
         """
         settings, device = self._check_settings(), check_device(self.device)
         trajectories = check_trajectories(X, "X", [2, 3], _LAYOUT)
@@ -131,12 +143,14 @@ class ParameterVAE(BaseEstimator):
         scaling = Scaling.fit(_as_tokens(trajectories, least=lag + 2), drives, lag)
         _, tokens, features = states[0].shape
         sizes = Sizes(tokens, features, scaling.lag, drives[0].shape[1], int(self.n_params))
+        problem = describe(self, states, drives, recordings) if checkpoint else None
+        expected = fitting.expected_steps(self.recipe, self.n_restarts, self.max_steps)
         with (
             isolated(self.seed, device),
-            Progress(console=Console(stderr=True), disable=not self.verbose) as bars,
+            start_job(problem, expected, self.verbose, checkpoint, distributed) as job,
         ):
             steps = scaling.transitions(states, drives, recordings)
-            result = fitting.fit(steps, sizes, self.decoder, self.recipe, self.n_restarts, settings, bars)
+            result = fitting.fit(steps, sizes, self.decoder, self.recipe, self.n_restarts, settings, job)
 
         self._frame, self._scaling = trajectories[0].shape[1:], scaling
         self._network, self._diagnosis = result.network.cpu(), result.diagnosis
@@ -200,6 +214,13 @@ class ParameterVAE(BaseEstimator):
         """Says what to trust, without ground truth. Print the result."""
         check_is_fitted(self)
         return self._diagnosis
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the fitted model to one file, which `crl.load` opens."""
+        from crl.saving.models import save
+
+        check_is_fitted(self)
+        save(self, path)
 
     def _check_settings(self) -> Settings:
         check_choice("decoder", self.decoder, fitting.DECODERS)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from rich.progress import Progress
 
+from crl.job import Job
 from crl.parameters import decoders
 from crl.parameters.diagnosis import Diagnosis, diagnose, measure_gain
 from crl.parameters.network import Network
@@ -38,6 +38,12 @@ def build_network(decoder: str, recipe: str, sizes: Sizes) -> Network:
     return Network((decoders.AdditiveSpartan if additive else DECODERS[decoder])(sizes))
 
 
+def expected_steps(recipe: str, n_restarts: int, max_steps: int) -> int:
+    """On a typical system. The default recipe takes up to twice as many where events are rare."""
+    phases = [max_steps] if recipe == "paper" else [*[300] * 4, 400, 1200, 1000, 1000]
+    return round(sum(min(steps, max_steps) for steps in phases) * (n_restarts + 1 / 8))
+
+
 def fit(
     steps: Transitions,
     sizes: Sizes,
@@ -45,7 +51,7 @@ def fit(
     recipe: str,
     n_restarts: int,
     settings: Settings,
-    progress: Progress | None,
+    job: Job,
 ) -> Fit:
     order = torch.randperm(steps.n_recordings)
     n_held = max(1, min(_MOST_HELD_OUT, round(_HELD_OUT_SHARE * len(order))))
@@ -55,7 +61,7 @@ def fit(
     watched = watched.select((watched.starts < _STEPS_TO_EVALUATE).nonzero()[:, 0])
 
     networks = [build_network(decoder, recipe, sizes) for _ in range(n_restarts)]
-    trainers = [Trainer(f"Restart {n + 1} of {n_restarts}: ", progress) for n in range(n_restarts)]
+    trainers = [Trainer(f"Restart {n + 1} of {n_restarts}: ", job) for n in range(n_restarts)]
     outcomes = [
         RECIPES[recipe](network, train, watched, trainer, settings)
         for network, trainer in zip(networks, trainers, strict=True)
@@ -65,7 +71,7 @@ def fit(
     ranking = np.lexsort([loss + price.mean() * paths, stopped])
     network, trainer = networks[ranking[0]], trainers[ranking[0]]
 
-    gain = measure_gain(network, train, held, Trainer("Diagnosis: ", progress), max(1, trainer.steps // 8))
+    gain = measure_gain(network, train, held, Trainer("Diagnosis: ", job), max(1, trainer.steps // 8))
     finished = [networks[n] for n in ranking[: max(1, stopped.count(False))]]
     survey = held if n_held >= _ENOUGH_TO_DIAGNOSE else steps
     return Fit(network, trainer.history, diagnose(finished, survey, gain, trainer.stop_reason))

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from crl.job import Job
 from crl.parameters import likelihood
 from crl.parameters.decoders import Decoder, Prediction
 from crl.parameters.encoder import pool
@@ -39,21 +40,34 @@ class Outcome(NamedTuple):
 class _Pruner:
     """Equation 10. The target is `slack` times the level that the other losses had when pruning began."""
 
-    def __init__(self, slack: float, constrain: Callable[[float, float], LossConstraint]) -> None:
-        self.slack, self.constrain = slack, constrain
+    def __init__(self, job: Job, slack: float, settings: Callable[[float], dict[str, Any]]) -> None:
+        """`settings` gives those of the constraint, from that level."""
+        self.job, self.slack, self.settings = job, slack, settings
         self.level = math.nan
         self.constraint: LossConstraint | None = None
 
     def __call__(self, path_loss: Tensor, other: Tensor, pruning: bool) -> Tensor:
         if not pruning or math.isnan(self.level):
-            if math.isfinite(value := other.item()):
+            if math.isfinite(value := self.job.mean(other.detach()).item()):
                 self.level = value if math.isnan(self.level) else self.level * (value / self.level) ** 0.03
             return other
-        if self.constraint is None:
-            self.constraint = self.constrain(self.slack * self.level, self.level)
+        constraint = self.constraint or self._constrain()
         # Dividing by λ leaves the gradient's direction alone, and keeps its size steady.
-        multiplier = self.constraint.multiplier
-        return self.constraint(path_loss, other) / multiplier
+        multiplier = constraint.multiplier
+        return constraint(path_loss, other) / multiplier
+
+    def _constrain(self) -> LossConstraint:
+        settings = {**self.settings(self.level), "synchronize": self.job.ranks > 1}
+        self.constraint = LossConstraint(self.slack * self.level, **settings)
+        return self.constraint
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"level": self.level, "constraint": self.constraint and self.constraint.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.level = state["level"]
+        if state["constraint"] is not None:
+            self._constrain().load_state_dict(state["constraint"])
 
     def figures(self) -> Figures:
         return {} if self.constraint is None else {"multiplier": self.constraint.multiplier.item()}
@@ -74,8 +88,7 @@ def default_recipe(
     price = min(HIGHEST_PRICE, max(1e-3, told / 50)) / sizes.outputs
     limits = (1 / price, 10 / price)
     pruner = _Pruner(
-        math.exp(price * sizes.tokens),
-        lambda target, _: LossConstraint(target, multiplier=limits[0], limits=limits),
+        trainer.job, math.exp(price * sizes.tokens), lambda _: {"multiplier": limits[0], "limits": limits}
     )
 
     def loss(fraction: float) -> Tensor:
@@ -83,7 +96,7 @@ def default_recipe(
         decoder.gate_bias.fill_(math.inf if pruned < 0 else OPEN_BIAS * max(0, 1 - pruned))
         coarseness = max(0, 1 - fraction / (0.7 * PRUNING_STARTS))
         floor = 0.5**coarseness * likelihood.FINEST_SCALE ** (1 - coarseness)
-        prediction, targets = decode_sample(decoder, train, params)
+        prediction, targets = decode_sample(decoder, train, params, trainer.job)
         variance = likelihood.variance(prediction.log_scale, floor)
         surprise = likelihood.surprise((prediction.mean - targets).square(), variance)
         other = likelihood.balanced_mean(surprise, variance) + settings.logit_weight * prediction.logit_loss
@@ -97,7 +110,7 @@ def default_recipe(
         return {**figures, **pruner.figures(), "score": figures["surprise"] + price * figures["paths"]}
 
     steps = max(effort // 2, min(SHORTEST, settings.max_steps))
-    trainer.run("prune", decoder, loss, evaluate, steps=steps, rate=DECODER_RATE)
+    trainer.run("prune", decoder, loss, evaluate, steps=steps, rate=DECODER_RATE, memory=pruner)
     final = evaluate()
     return Outcome(final["surprise"], final["paths"], price)
 
@@ -108,12 +121,12 @@ def paper_recipe(
     """Trains encoder and decoder together from the start, under equations 8 to 11."""
     encoder, decoder = network.encoder, network.decoder
     # λ starts where an edge is worth a thousandth of the error.
-    pruner = _Pruner(2.0, lambda target, level: LossConstraint(target, multiplier=min(1e3 / level, 1e8)))
+    pruner = _Pruner(trainer.job, 2.0, lambda level: {"multiplier": min(1e3 / level, 1e8)})
 
     def loss(fraction: float) -> Tensor:
-        batch = train.sample(BATCH)
+        batch = train.sample(trainer.job.share(BATCH))
         posterior = pool(encoder(batch), batch)
-        prediction, targets = decode_sample(decoder, batch, posterior.sample())
+        prediction, targets = decode_sample(decoder, batch, posterior.sample(), trainer.job)
         other = F.huber_loss(prediction.mean, targets) + settings.kl_weight * posterior.divergence()
         other = other + settings.logit_weight * prediction.logit_loss
         return pruner(prediction.path_loss, other, fraction >= PRUNING_STARTS and decoder.has_gates)
@@ -124,14 +137,18 @@ def paper_recipe(
 
     # A small slope would leave the posterior at the prior, and the decoder would learn to ignore it.
     nn.init.normal_(encoder.direct.weight, std=decoder.sizes.known**-0.5 * 0.3)
-    trainer.run("joint", network, loss, evaluate, steps=settings.max_steps, rate=3e-3, keep_best=False)
+    trainer.run(
+        "joint", network, loss, evaluate, steps=settings.max_steps, rate=3e-3, keep_best=False, memory=pruner
+    )
     final = evaluate()
     return Outcome(final["score"], final["paths"], 0.01)
 
 
-def decode_sample(decoder: Decoder, steps: Transitions, params: Tensor) -> tuple[Prediction, Tensor]:
+def decode_sample(
+    decoder: Decoder, steps: Transitions, params: Tensor, job: Job
+) -> tuple[Prediction, Tensor]:
     """The decoder's prediction for a random batch of `steps`, and its targets."""
-    rows = torch.randint(len(steps), (DECODER_BATCH,))
+    rows = torch.randint(len(steps), (job.share(DECODER_BATCH),))
     return decoder(steps.states[rows], steps.inputs[rows], params[steps.recording[rows]]), steps.targets[rows]
 
 

@@ -26,20 +26,34 @@ _FLOOR_RATE, _RECENTRING = 0.02, 0.05
 _MOST_STEPS_TO_SURVEY = 40_000
 
 
+class _Moments:
+    """Those of the last batch's parameters. The encoder cannot be recentred until backward has run."""
+
+    moments: Tensor | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"moments": self.moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.moments = None if state["moments"] is None else state["moments"].to(torch.get_default_device())
+
+
 def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Trainer, max_steps: int) -> int:
     """Returns the number of steps that it took, which is a measure of how hard the system is."""
-    latest: list[Posterior] = []
+    job, latest = trainer.job, _Moments()
 
     def loss(_: float, bend: str = "all", sharpening: bool = False) -> Tensor:
         # Any earlier, recentring would shrink the slopes that have yet to find their parameter.
-        if latest and sharpening:
-            _recentre(encoder, latest[0])
-        batch = train.sample(BATCH)
+        if latest.moments is not None and sharpening:
+            _recentre(encoder, latest.moments)
+        batch = train.sample(job.share(BATCH))
         evidence = encoder(batch, bend)
         with torch.no_grad():  # As in expectation-maximisation, the posterior is held fixed.
-            latest[:] = [pool(evidence, batch, reweightings=1)]
-        squares = expected_error(evidence, latest[0], batch)
-        encoder.floor.lerp_(likelihood.floor_for(squares), _FLOOR_RATE)
+            posterior = pool(evidence, batch, reweightings=1)
+        squares = expected_error(evidence, posterior, batch)
+        if sharpening:
+            latest.moments = job.mean(_moments(posterior))
+        encoder.floor.lerp_(job.mean(likelihood.floor_for(squares)), _FLOOR_RATE)
         surprise = likelihood.surprise(squares, evidence.variance)
         return likelihood.balanced_mean(surprise, evidence.variance, 0.5 if sharpening else 1)
 
@@ -78,13 +92,13 @@ def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Tr
     if _HARD < torch.no_grad()(evaluate)()["error"] < _PROGRESS * before:
         explored += search("persist", "all", max_steps, rate=_RATE, schedule=constant)
     steps = max(explored // 2, min(_SHORTEST, max_steps))
-    trainer.run("sharpen", encoder, sharpen, evaluate, steps=steps, rate=_RATE)
+    trainer.run("sharpen", encoder, sharpen, evaluate, steps=steps, rate=_RATE, memory=latest)
 
     survey = train.select(torch.arange(max(2, int((train.starts < _MOST_STEPS_TO_SURVEY).sum()))))
-    latest.clear()
+    latest.moments = None
     _drop_idle_parameters(encoder, survey)
     if encoder.used.any() and not encoder.used.all():
-        trainer.run("refit", encoder, sharpen, evaluate, steps=steps // 2, rate=_RATE / 2)
+        trainer.run("refit", encoder, sharpen, evaluate, steps=steps // 2, rate=_RATE / 2, memory=latest)
     _align(encoder, survey)
     return explored + steps
 
@@ -95,15 +109,18 @@ def _stalled(scores: Sequence[float]) -> bool:
     return len(scores) >= 6 and min(scores[split:]) > min(scores[:split]) - 0.05
 
 
-def _recentre(encoder: Encoder, posterior: Posterior) -> None:
-    """Moves the parameters towards zero mean and unit covariance. The prior alone does that very slowly."""
+def _moments(posterior: Posterior) -> Tensor:
+    """The mean in the first row, and the second moments below it."""
     mean = posterior.mean
-    second = mean.T @ mean / len(mean) + posterior.covariance.mean(0)
+    return torch.cat([mean.mean(0, keepdim=True), mean.T @ mean / len(mean) + posterior.covariance.mean(0)])
+
+
+def _recentre(encoder: Encoder, moments: Tensor) -> None:
+    """Moves the parameters towards zero mean and unit covariance. The prior alone does that very slowly."""
+    mean, second = moments[0], moments[1:]
     if second.isfinite().all():
         values, vectors = torch.linalg.eigh(second)
-        encoder.remix(
-            vectors * values.clamp(1e-2, 1e2) ** (_RECENTRING / 2) @ vectors.T, _RECENTRING * mean.mean(0)
-        )
+        encoder.remix(vectors * values.clamp(1e-2, 1e2) ** (_RECENTRING / 2) @ vectors.T, _RECENTRING * mean)
 
 
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """Runs an experiment's fits side by side, and keeps each one's result as soon as it is there."""
 
 import multiprocessing
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -12,6 +11,8 @@ import pandas as pd
 import torch
 from rich.console import Console
 from rich.progress import track
+
+from crl.atomic import replacing
 
 Case = dict[str, Any]
 Figures = dict[str, float]
@@ -37,9 +38,8 @@ def run(experiment: Experiment, table: Path, jobs: int, **arguments: Any) -> pd.
         fits = [pool.submit(_fit, experiment.fit, case, arguments) for case in missing]
         for fit in track(as_completed(fits), table.stem, len(fits), console=Console(stderr=True)):
             rows.append(fit.result())
-            partial = table.with_suffix(".partial")
-            pd.DataFrame(rows).sort_values(labels).to_csv(partial, index=False, float_format="%.4g")
-            os.replace(partial, table)
+            with replacing(table) as partial:
+                pd.DataFrame(rows).sort_values(labels).to_csv(partial, index=False, float_format="%.4g")
     finally:
         pool.shutdown(cancel_futures=True)
     return pd.read_csv(table)

@@ -1,0 +1,46 @@
+"""What the commands print, and how they end."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+
+BAD_INPUT, DIVERGED, INTERRUPTED = 2, 3, 130
+
+
+def say(text: str, err: bool = False) -> None:
+    """Names from files must not steer the terminal."""
+    typer.echo(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text), err=err)
+
+
+@contextmanager
+def plain_errors(after_interruption: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, MemoryError) as error:
+        message = (
+            "Out of memory. Use fewer recordings, or a lower --rate."
+            if isinstance(error, MemoryError)
+            else error
+        )
+        say("Error: " + re.sub(r"\bn_(params|latents)\b", r"--n-\1", str(message)), err=True)
+        raise typer.Exit(BAD_INPUT) from None
+    except KeyboardInterrupt:
+        say(f"Interrupted. {after_interruption}", err=True)
+        raise typer.Exit(INTERRUPTED) from None
+
+
+def spell_out(context: Any) -> str:
+    """The command with every setting that has a value, quoted for a shell."""
+    options, arguments = [], []
+    for parameter in context.command.params:
+        value = context.params[parameter.name]
+        for each in value if isinstance(value, list | tuple) else [] if value is None else [value]:
+            if parameter.param_type_name == "argument":
+                arguments.append(("./" if str(each).startswith("-") else "") + str(each))
+            elif not isinstance(each, bool):
+                options += [max(parameter.opts, key=len), str(each)]
+    return shlex.join(["crl", context.info_name, *arguments, *options])

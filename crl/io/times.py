@@ -1,0 +1,109 @@
+"""Reads a column of times as seconds."""
+
+import datetime
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from crl.io.numbers import is_missing, read_numbers
+from crl.io.table import Table, fold
+from crl.trajectories import Floats
+
+_UNITS = {
+    **dict.fromkeys(("ns", "nanoseconds"), 1e-9),
+    **dict.fromkeys(("us", "μs", "microseconds"), 1e-6),
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 1e-3),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("min", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hours"), 3600.0),
+    **dict.fromkeys(("d", "days"), 86400.0),
+}
+_WORDS = {"time", "timestamp", "datetime", "date", "stamp", "elapsed", "unix", "epoch", "utc"}
+_CLOCK = re.compile(r"\d+:\d\d(:\d\d)?([.,]\d+)?")
+_DATE = re.compile(r"\d{1,4}[-/. ](\d\d?|[^\W\d]{3,9}\.?)[-/. ]\d{2,4}(?!\d)|\d+:\d\d|[^\W\d]{3,9} \d\d?, \d{4}")
+_DAY = 86400.0
+
+
+def is_time(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return _DATE.match(cell) is not None
+    return isinstance(
+        cell, datetime.date | datetime.time | datetime.timedelta | np.datetime64 | np.timedelta64
+    )
+
+
+def is_named_like_time(name: str) -> bool:
+    words = re.findall(r"\w+", fold(name))
+    if words and words[0] == "t":
+        return all(word in _UNITS for word in words[1:])
+    known = all(word in _WORDS or word in _UNITS for word in words)
+    return known and any(word in _WORDS or word == "seconds" for word in words)
+
+
+def read_times(table: Table, column: int, decimal: str | None) -> Floats:
+    """Numbers keep their zero. Dates and clock times count from the earliest."""
+    cells, name = table.columns[column], table.names[column]
+    first = next((cell for cell in cells if not is_missing(cell)), None)
+    if not is_time(first):
+        if (values := read_numbers(table, column, decimal)) is None or first is None:
+            raise table.error(0, f"{name!r} holds neither numbers nor times. Name the right one with --time.")
+        units = [_UNITS[word] for word in re.findall(r"\w+", fold(name)) if word in _UNITS]
+        # Unix times in milliseconds, microseconds and nanoseconds.
+        thousands = sum(np.nanmax(np.abs(values)) > limit for limit in (1e11, 1e14, 1e17))
+        return values * (units[-1] if units else 1e-3**thousands)
+    texts = pd.Series([None if is_missing(cell) else str(cell) for cell in cells], dtype=object)
+    texts = texts.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
+    if cells.dtype.kind == "m":
+        readings = [_seconds(pd.Series(cells))]
+    elif _CLOCK.fullmatch(str(first)):
+        readings = [_clock(texts)]
+    else:
+        readings = _dates(texts)
+    readings.sort(key=lambda seconds: np.isnan(seconds).sum())
+    if (bad := np.isnan(readings[0]) & texts.notna().to_numpy()).any():
+        row = int(bad.argmax())
+        raise table.error(row, f"{texts[row][:40]!r} is not a time like the others. Correct it.")
+    if len(readings) > 1 and np.array_equal(*np.isnan(readings)):
+        _check_order_of_day_and_month(table, texts, readings)
+    return readings[0]
+
+
+def _check_order_of_day_and_month(table: Table, texts: pd.Series, readings: list[Floats]) -> None:
+    """Puts first the reading whose steps are by far the more even."""
+    if not (differs := np.abs(readings[0] - readings[1]) > 1e-6).any():
+        return
+    readings.sort(key=lambda seconds: np.nanmax(np.abs(np.diff(seconds))))
+    jumps = [np.nanmax(np.abs(np.diff(s))) / max(np.nanmedian(np.abs(np.diff(s))), 1e-9) for s in readings]
+    if jumps[1] < 10 * jumps[0]:
+        row = int(differs.argmax())
+        raise table.error(row, f"is the day or the month first in {texts[row]!r}? Write dates as 2024-12-31.")
+
+
+def _clock(texts: pd.Series) -> Floats:
+    """With one colon it is minutes and seconds if there are fractions, and else hours and minutes."""
+    short = texts.str.count(":") == 1
+    whole = "0:" + texts if texts.str.contains(".", regex=False).any() else texts + ":00"
+    seconds = _seconds(pd.to_timedelta(texts.mask(short, whole), errors="coerce"))
+    known = ~np.isnan(seconds)
+    seconds[known] += _DAY * np.cumsum(np.diff(seconds[known], prepend=seconds[known][:1]) < -0.9 * _DAY)
+    return seconds - np.min(seconds[known], initial=np.inf)
+
+
+def _dates(texts: pd.Series) -> list[Floats]:
+    seconds = _seconds(pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce"))
+    if np.isfinite(seconds).sum() == texts.count():
+        return [seconds]
+    with warnings.catch_warnings(action="ignore"):
+        return [
+            _seconds(pd.to_datetime(texts, format="mixed", dayfirst=first, utc=True, errors="coerce"))
+            for first in (False, True)
+        ]
+
+
+def _seconds(times: pd.Series) -> Floats:
+    if times.dtype.kind == "M":
+        times = times - times.min()
+    return times.dt.total_seconds().to_numpy(np.float64, copy=True)

@@ -1,0 +1,14 @@
+"""What either model makes of a set of recordings."""
+
+from typing import NamedTuple
+
+import pandas as pd
+
+from crl.runs.page import Page
+
+
+class Answer(NamedTuple):
+    file: str
+    table: pd.DataFrame
+    page: Page  # The answer, how far to trust it, and the plots.
+    summary: list[str]  # For the terminal.

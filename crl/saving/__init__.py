@@ -1,0 +1,1 @@
+"""The one way to save: models and checkpoints, as safetensors with a JSON description."""

@@ -1,0 +1,89 @@
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+import torch
+from sklearn.exceptions import NotFittedError
+from typer.testing import CliRunner
+
+import crl
+from crl.cli import app
+from crl.saving import archive
+
+from .fits import answers, fit
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+SAMPLES = Path(__file__).with_name("samples")
+SAMPLE = SAMPLES / "version-1" / "mixing" / "model.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("parameters", {}),
+        *(
+            ("parameters", {"decoder": name, "recipe": "paper"})
+            for name in ("spartan", "transformer", "vcd", "mlp")
+        ),
+        *(("mixing", {"encoder": name}) for name in ("invertible", "vae", "convolutional")),
+    ],
+    ids=str,
+)
+def test_a_loaded_model_gives_the_same_answers(kind, settings, tmp_path):
+    model = fit(kind, 3, settings)
+    model.save(tmp_path / "model")
+    state = torch.get_rng_state()
+    np.testing.assert_equal(answers(crl.load(tmp_path / "model")), answers(model))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("kind", ["parameters", "mixing"])
+@pytest.mark.parametrize("version", range(1, archive.VERSION + 1))
+def test_a_run_of_each_version_still_gives_its_table(version, kind, tmp_path):
+    run = SAMPLES / f"version-{version}" / kind
+    result = CliRunner().invoke(app, ["apply", str(run), str(SAMPLES / f"{kind}.csv"), "-o", str(tmp_path)])
+    assert result.exit_code == 0, result.output
+    found, expected = (pd.read_csv(folder / f"{kind}.csv") for folder in (tmp_path, run))
+    pd.testing.assert_frame_equal(found, expected, atol=1e-3)
+
+
+def test_newer_foreign_and_absent_files(tmp_path):
+    with safetensors.safe_open(SAMPLE, "np") as file:
+        safetensors.numpy.save_file({}, tmp_path / "newer", {**file.metadata(), "version": "99"})
+    safetensors.numpy.save_file({"weight": np.zeros(1)}, tmp_path / "foreign")
+    torch.save({}, tmp_path / "pickle")
+    for name, message in (
+        ("newer", "version 99.*Upgrade"),
+        ("foreign", "not saved by crl"),
+        ("pickle", "damaged"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            crl.load(tmp_path / name)
+    with pytest.raises(FileNotFoundError):
+        crl.load(tmp_path / "absent")
+    with pytest.raises(NotFittedError):
+        crl.ParameterVAE().save(tmp_path / "unfitted")
+
+
+def test_any_damage_is_noticed(tmp_path):
+    whole, rng = SAMPLE.read_bytes(), np.random.default_rng(0)
+    for place in rng.integers(len(whole), size=40):
+        for content in (whole[:place], whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]):
+            (tmp_path / "model").write_bytes(content)
+            with pytest.raises(ValueError, match="model"):
+                crl.load(tmp_path / "model")
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError("the disk is full")
+
+    path = Path(shutil.copy(SAMPLE, tmp_path))
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="full"):
+        crl.load(path).set_params(seed=5).save(path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [SAMPLE.read_bytes()]
