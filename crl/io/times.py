@@ -23,7 +23,9 @@ _UNITS = {
 }
 _WORDS = {"time", "timestamp", "datetime", "date", "stamp", "elapsed", "unix", "epoch", "utc"}
 _CLOCK = re.compile(r"\d+:\d\d(:\d\d)?([.,]\d+)?")
-_DATE = re.compile(r"\d{1,4}[-/. ](\d\d?|[^\W\d]{3,9}\.?)[-/. ]\d{2,4}(?!\d)|\d+:\d\d|[^\W\d]{3,9} \d\d?, \d{4}")
+_DATE = re.compile(
+    r"\d{1,4}[-/. ](\d\d?|[^\W\d]{3,9}\.?)[-/. ]\d{2,4}(?!\d)|\d+:\d\d|[^\W\d]{3,9} \d\d?, \d{4}"
+)
 _DAY = 86400.0
 
 
@@ -50,10 +52,7 @@ def read_times(table: Table, column: int, decimal: str | None) -> Floats:
     if not is_time(first):
         if (values := read_numbers(table, column, decimal)) is None or first is None:
             raise table.error(0, f"{name!r} holds neither numbers nor times. Name the right one with --time.")
-        units = [_UNITS[word] for word in re.findall(r"\w+", fold(name)) if word in _UNITS]
-        # Unix times in milliseconds, microseconds and nanoseconds.
-        thousands = sum(np.nanmax(np.abs(values)) > limit for limit in (1e11, 1e14, 1e17))
-        return values * (units[-1] if units else 1e-3**thousands)
+        return values * _unit(fold(name), values)
     texts = pd.Series([None if is_missing(cell) else str(cell) for cell in cells], dtype=object)
     texts = texts.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
     if cells.dtype.kind == "m":
@@ -69,6 +68,16 @@ def read_times(table: Table, column: int, decimal: str | None) -> Floats:
     if len(readings) > 1 and np.array_equal(*np.isnan(readings)):
         _check_order_of_day_and_month(table, texts, readings)
     return readings[0]
+
+
+def _unit(name: str, values: Floats) -> float:
+    if units := [_UNITS[word] for word in re.findall(r"\w+", name) if word in _UNITS]:
+        return units[-1]
+    # A spreadsheet's dates are days since 1900. As seconds since midnight, the steps would be far longer.
+    days = 25_000 < np.nanmin(values) <= np.nanmax(values) < 75_000
+    if days and ("date" in name or ("stamp" in name and np.nanmedian(np.abs(np.diff(values))) < 9e-4)):
+        return _DAY
+    return 1e-3 ** sum(np.nanmax(np.abs(values)) > limit for limit in (1e11, 1e14, 1e17))  # Unix times.
 
 
 def _check_order_of_day_and_month(table: Table, texts: pd.Series, readings: list[Floats]) -> None:

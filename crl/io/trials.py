@@ -175,9 +175,8 @@ def _group(keys: list[np.ndarray]) -> dict[str, NDArray[np.intp]]:
 
 
 def _spell(label: Any) -> str:
-    return re.sub(
-        r"^(\d+)[.,]0+$", r"\1", label.decode(errors="replace") if isinstance(label, bytes) else str(label)
-    )
+    text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(text.split()))
 
 
 def _put_in_order(

@@ -41,7 +41,7 @@ def answer(model: MechanismMoE, data: Dataset, regimes: list[str]) -> Answer:
     page.heading("The answer")
     page.verdict(headline, not doubts)
     page.items(findings)
-    page.paragraph(f"Every frame's weights, for {len(recordings):,} in all, are in {MIXING}. They sum to 1.")
+    page.paragraph(f"{MIXING} has the weights of every frame of every recording. They sum to 1.")
     for name, rows in recordings[:_DRAWN]:
         _draw(page, str(name), rows, regimes, unit)
     _explain_trust(page, model)

@@ -12,7 +12,7 @@ from crl.runs.answer import Answer
 from crl.runs.folder import PARAMETERS
 from crl.runs.page import Page, new_figure, short
 
-_ROWS_SHOWN, _MOST_TOKENS_DRAWN, _STEPS_SURVEYED = 30, 30, 20_000
+_ROWS_SHOWN, _MOST_TOKENS_DRAWN, _STEPS_SURVEYED = 12, 30, 20_000
 _OFTEN = 0.02  # The share of steps from which an edge is named.
 
 

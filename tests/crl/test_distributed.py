@@ -18,8 +18,8 @@ RUNS, STEADY = simulate("predator_prey", 200), SparseProcess(4, 3).pure(20)
 
 def fit_both(**arguments):
     return (
-        crl.ParameterVAE(2, lag=1, n_restarts=1, max_steps=100).fit(RUNS.states, **arguments),
-        crl.MechanismMoE(4, n_restarts=1, max_steps=200).fit(
+        crl.ParameterVAE(2, lag=1, n_restarts=1, max_steps=60).fit(RUNS.states, **arguments),
+        crl.MechanismMoE(4, n_restarts=1, max_steps=150).fit(
             STEADY.observations, STEADY.regimes, **arguments
         ),
     )

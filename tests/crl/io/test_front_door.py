@@ -89,6 +89,9 @@ SAME = {
     "trials by another name": table(TABLE.rename(columns={"trial": "Drop #"})),
     "milliseconds": table(TABLE.assign(time=1000 * TABLE["time"]).rename(columns={"time": "Time [ms]"})),
     "Unix time": table(TABLE.assign(time=1.7e12 + 1000 * TABLE["time"])),
+    "spreadsheet days": table(
+        TABLE.assign(time=45000 + TABLE["time"] / 86400).rename(columns={"time": "Date"})
+    ),
     "ISO dates": stamped("%Y-%m-%dT%H:%M:%S.%fZ"),
     "day first": stamped("%d.%m.%Y %H:%M:%S,%f"),
     "month first": stamped("%m/%d/%Y %I:%M:%S.%f %p"),
