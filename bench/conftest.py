@@ -19,7 +19,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: Any) -> None:
     if not timed:
         return
     session.display = lambda _: None
-    text = report(timed, session.get_machine_info()["cpu"].get("brand_raw", "Unknown processor"))
+    text = report(timed)
     terminalreporter.write("\n" + text)
     if path := config.getoption("table", None):
         path.write_text(text, encoding="utf-8")

@@ -1,5 +1,22 @@
 """Tables that read well as text, too."""
 
+import os
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from sparse_attn.backends.cpu import extension
+
+
+def machine() -> str:
+    details = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
+    threads = f"{torch.get_num_threads()} threads on {os.cpu_count()} cores"
+    processor = named[1] if named else platform.machine()
+    return f"{processor}, {threads}, {extension.instruction_set}, torch {torch.__version__}."
+
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f}"

@@ -1,26 +1,21 @@
 """Turns the timings into Markdown tables."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-
-from sparse_attn.backends.cpu import extension
 
 from .contenders import CONTENDERS
-from .markdown import milliseconds, table
+from .markdown import machine, milliseconds, table
 from .test_attention import PRODUCTS
 
 TITLES = {"both": "Forward and backward", "forward": "Forward alone"}
 
 
-def report(benchmarks: Sequence[Any], processor: str) -> str:
+def report(benchmarks: Sequence[Any]) -> str:
     """`benchmarks` are pytest-benchmark's records."""
     rate = next((b.extra_info["flop"] / b.stats.min for b in benchmarks if "flop" in b.extra_info), None)
-    threads = f"{torch.get_num_threads()} threads on {os.cpu_count()} cores"
-    lines = [f"{processor}, {threads}, {extension.instruction_set}, torch {torch.__version__}."]
+    lines = [machine()]
     if rate:
         lines.append(f"The floor is the matrix products alone, at torch.mm's {rate / 1e9:.0f} GFLOP/s.")
     for passes, title in TITLES.items():

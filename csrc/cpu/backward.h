@@ -13,9 +13,12 @@ namespace sparse_attn::TARGET {
 // The number depends on the shape alone, which keeps the order of every sum the same on any machine.
 template <class Block>
 Index count_splits(const Shape& shape) {
-  constexpr Index kItemsWanted = 64, kWordsPerItem = 4;
-  const Index affordable = std::min(Block::tiles(shape), shape.keys / (kKeysPerWord * kWordsPerItem));
-  return std::max<Index>(1, std::min(affordable, ceil_div(kItemsWanted, Block::groups(shape))));
+  const auto splits = [&](Index items_wanted, Index least_words) {
+    const Index affordable = std::min(Block::tiles(shape), shape.keys / (kKeysPerWord * least_words));
+    return std::min(affordable, ceil_div(items_wanted, Block::groups(shape)));
+  };
+  // Every round loads the rows again, so short sweeps are accepted only to occupy the first few threads.
+  return std::max({Index{1}, splits(64, 16), splits(8, 4)});
 }
 
 struct BackwardTotals {

@@ -10,6 +10,7 @@
 //   advance(lanes, view, n)   turns the rows of an earlier vector into those, which may be cheaper
 //   key_limit()               the first key that causality hides from every row
 //   keys(...)                 a range of keys of a tensor, as [key, column]: Reals that the lanes share, or Vecs
+//   expect_keys(...)          a hint that they will be wanted soon
 //   by_row(...)               the block's rows of a tensor, as the right-hand side for add_to_keys
 //   add_to_keys(...)          view[key] += Σ_row pairs[key, row] · rows[row]
 //   add_row_sums(...)         adds each problem's rows up

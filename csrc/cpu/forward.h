@@ -46,15 +46,47 @@ class alignas(64) ForwardWorker {
 
   void attend(KeyRange keys) {
     const int vectors = block_.vectors();
+    block_.expect_keys(call_.v, keys, shape_.value_depth);
     multiply(weights_, block_.keys(call_.k, keys, shape_.depth, keys_), q_, keys.count, vectors, shape_.depth);
-    for (int n = 0; n < vectors; ++n) weigh(n, keys, find_edges(n, keys));
+    Bits edges[Block::kMaxVectors];
+    for (int n = 0; n < vectors; ++n) edges[n] = find_edges(n, keys);
     const auto values = block_.keys(call_.v, keys, shape_.value_depth, keys_);
-    multiply(out_, values.transposed(), weights_, shape_.value_depth, vectors, keys.count, started_);
+    if (!attend_sparsely(keys, edges, values)) {
+      for (int n = 0; n < vectors; ++n) weigh(n, keys, edges[n]);
+      multiply(out_, values.transposed(), weights_, shape_.value_depth, vectors, keys.count, started_);
+    }
     if (call_.paths_out) {
       const auto paths = block_.keys(call_.paths, keys, shape_.path_columns, keys_);
       multiply(paths_, paths.transposed(), edges_, shape_.path_columns, vectors, keys.count, started_);
     }
     started_ = true;
+  }
+
+  // Returns false, having done nothing, unless at least half of the work can be skipped.
+  bool attend_sparsely(KeyRange, const Bits*, Matrix<Vec>) { return false; }
+  bool attend_sparsely(KeyRange keys, const Bits* edges, Matrix<const Real> values) {
+    const Options& options = call_.options;
+    if (!options.normalize_kept || dropout_.active() || values.column_stride != 1) return false;
+    std::uint32_t reached[Block::kMaxVectors];
+    int total = 0;
+    for (int n = 0; n < block_.vectors(); ++n)
+      if (2 * (total += __builtin_popcount(reached[n] = in_any_lane(edges[n]))) > keys.count * block_.vectors()) return false;
+    if (!started_) out_.zero(shape_.value_depth, block_.vectors());
+    for (int n = 0; n < block_.vectors(); ++n) {
+      const Column weights = weights_.column(n);
+      FiniteCheck check;  // An overflow may have dropped an edge.
+      for (int j = 0; j < keys.count; ++j) check.see(weights[j]);
+      finite_.see(check);
+      if (!reached[n]) continue;
+      const ReachedKeys some(reached[n]);
+      shrink_rows(n, softmax_[n].add(weights, mask_.additive(n), some, static_cast<Real>(options.scale), edges[n], finite_));
+      add_reached(out_.column(n), values, weights, some, shape_.value_depth);
+    }
+    return true;
+  }
+
+  void shrink_rows(int n, Vec factor) {
+    if (started_ && any(Bits(factor != 1))) scale_column(out_.column(n), shape_.value_depth, factor);
   }
 
   Bits find_edges(int n, KeyRange keys) {
@@ -72,9 +104,8 @@ class alignas(64) ForwardWorker {
   void weigh(int n, KeyRange keys, Bits edges) {
     const Options& options = call_.options;
     const Column weights = weights_.column(n);
-    const Vec shrink = softmax_[n].add(weights, mask_.additive(n), keys.count, static_cast<Real>(options.scale),
-                                       options.normalize_kept ? edges : mask_.allowed(n), finite_);
-    if (started_ && any(Bits(shrink != 1))) scale_column(out_.column(n), shape_.value_depth, shrink);
+    shrink_rows(n, softmax_[n].add(weights, mask_.additive(n), EveryKey{keys.count}, static_cast<Real>(options.scale),
+                                   options.normalize_kept ? edges : mask_.allowed(n), finite_));
     if (dropout_.active())
       mask_column(weights, keys.count, edges & dropout_.survivors(block_.coordinates(n), keys), dropout_.factor());
     else if (!options.normalize_kept)

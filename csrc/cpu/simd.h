@@ -116,10 +116,16 @@ ALWAYS_INLINE Wide multiply_low(Wide x, std::uint32_t factor) {
 }
 
 ALWAYS_INLINE bool any(Bits x) {
+#if defined(X86) && VECTOR_BYTES == 64
+  return _mm512_test_epi32_mask(__m512i(x), __m512i(x)) != 0;
+#elif defined(X86) && VECTOR_BYTES == 32
+  return !_mm256_testz_si256(__m256i(x), __m256i(x));
+#else
   const Wide pairs = Wide(x);
   std::uint64_t all = 0;
   for (int lane = 0; lane < VECTOR_BYTES / 8; ++lane) all |= pairs[lane];
   return all != 0;
+#endif
 }
 
 // The set bits among each lane's low 32.

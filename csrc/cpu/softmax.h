@@ -2,7 +2,7 @@
 #pragma once
 
 #include "exp.h"
-#include "matrix.h"
+#include "sparse.h"
 
 namespace sparse_attn::TARGET {
 
@@ -20,19 +20,23 @@ class RunningSoftmax {
 
   // Replaces the products by the weights of the `counted` pairs, and the others by 0.
   // Returns the factor by which weights handed out earlier must shrink.
-  Vec add(Column products, Column additive, int count, Real scale, Bits counted, FiniteCheck& finite) {
+  template <class Keys>
+  Vec add(Column products, Column additive, const Keys& keys, Real scale, Bits counted, FiniteCheck& finite) {
+    const int count = keys.count;
     BitReader is_counted(counted);
     FiniteCheck check;
     Vec top = shift_;
-    for (int j = 0; j < count; ++j) {
+    for (int n = 0; n < count; ++n) {
+      const int j = keys[n];
+      const Mask counts = std::is_same_v<Keys, EveryKey> ? is_counted.next() : (counted & (Word{1} << j)) != 0;
       const Vec score = fma(products[j], splat(scale), additive[j]);
       check.see(score);
-      top = max(products[j] = is_counted.next() ? score : splat(-kInfinity), top);
+      top = max(products[j] = counts ? score : splat(-kInfinity), top);
     }
     finite.see(check);
     const Vec shift = top == -kInfinity ? Vec{} : top;
     Vec sum = {};
-    for (int j = 0; j < count; ++j) sum += products[j] = exp(products[j] - shift);
+    for (int n = 0; n < count; ++n) sum += products[keys[n]] = exp(products[keys[n]] - shift);
     const Vec shrink = exp(shift_ - shift);
     sum_ = fma(sum_, shrink, sum);
     shift_ = top;

@@ -60,6 +60,12 @@ class TiledBlock {
     return options_.is_causal ? std::min(shape_.keys, first_ + count_ + options_.query_offset) : shape_.keys;
   }
 
+  // Values are read column by column, an order in which the processor does not fetch ahead.
+  void expect_keys(const View<const Real>& view, KeyRange range, Index width) const {
+    if (shape_.keys <= 2 * kQueries || view.stride[3] != 1) return;
+    for (int j = 0; j < range.count; ++j) prefetch_row(view.row(batch_, head_, range.first + j), 0, width);
+  }
+
   // Compact keys are read in place. Others are packed, since far-apart rows evict each other from the cache.
   Matrix<const Real> keys(const View<const Real>& view, KeyRange range, Index width, const Panel& scratch) const {
     const Matrix<const Real> source = {view.row(batch_, head_, range.first), view.stride[2], view.stride[3]};

@@ -57,6 +57,8 @@ class TinyBlock {
 
   Index key_limit() const { return shape_.keys; }
 
+  void expect_keys(const View<const Real>&, KeyRange, Index) const {}
+
   Matrix<Vec> keys(const View<const Real>& view, KeyRange range, Index width, const Panel& scratch) const {
     LaneRows<const Real> lanes = rows(view, 0);
     for (int j = 0; j < range.count; advance(lanes, view, ++j)) gather(lanes, 0, width, scratch.row(j));

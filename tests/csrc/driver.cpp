@@ -124,6 +124,53 @@ bool agrees(const Kernel<float>& kernel, unsigned seed) {
   return true;
 }
 
+// The results and gradients of a network with every kind of step, one after the other.
+std::vector<float> run_rowwise(const Kernel<float>& kernel, unsigned seed) {
+  using rowwise::Kind;
+  std::mt19937 random(seed);
+  const auto pick = [&](Index most) { return 1 + static_cast<Index>(random()) % most; };
+  const Index groups = pick(2), rows = pick(seed % 8 ? 100 : 500), in = pick(20), width = 3 + pick(20);
+  std::vector<std::vector<float>> inputs, outputs;
+  const auto input = [&](Index size) {
+    for (float& x : inputs.emplace_back(size)) x = static_cast<float>(pick(2047) - 1024) / 2048;
+    return inputs.back().data();
+  };
+  const auto output = [&](Index size) { return outputs.emplace_back(size, NAN).data(); };
+
+  rowwise::Call<float> call = {groups, rows, {}, {}, {}, {}, {}, nullptr};
+  const auto add = [&](Kind kind, Index out, Index skip) {
+    rowwise::Step<float> step = {kind, call.steps.empty() ? in : call.steps.back().out, out, skip, 1, {}, {}, {}, {}};
+    if (const Index size = groups * step.weight_size())
+      step.weight = input(size), step.weight_grad = output(size), step.bias = input(groups * out),
+      step.bias_grad = output(groups * out);
+    call.steps.push_back(step);
+  };
+  add(Kind::kLinear, width, 0), add(Kind::kNorm, width, 0), add(Kind::kGelu, width, 0);
+  add(Kind::kTransposedLinear, 32, 0), add(Kind::kGate, 16, 0), add(Kind::kLinear, width, 5);
+  const auto bytes = static_cast<std::size_t>(groups * call.tiles() * call.saved_per_tile()) * sizeof(float);
+  const std::unique_ptr<void, void (*)(void*)> saved(std::aligned_alloc(64, bytes), std::free);
+  call.saved = static_cast<float*>(saved.get());
+  call.x = {input(groups * rows * in), {rows * in, 0, in, 1}};
+  call.y = {output(groups * rows * width), {rows * width, 0, width, 1}};
+  kernel.rowwise(call, 2);
+  call.y_grad = {input(groups * rows * width), {rows * width, 0, width, 1}};
+  call.x_grad = {output(groups * rows * in), {rows * in, 0, in, 1}};
+  kernel.rowwise(call, 2);
+
+  std::vector<float> results;
+  for (const std::vector<float>& part : outputs) results.insert(results.end(), part.begin(), part.end());
+  return results;
+}
+
+// The Python tests hold the baseline against PyTorch.
+bool rowwise_agrees(const Kernel<float>& kernel, unsigned seed) {
+  const std::vector<float> found = run_rowwise(kernel, seed), expected = run_rowwise(baseline::kernel, seed);
+  for (std::size_t n = 0; n < found.size(); ++n)
+    if (!(std::abs(found[n] - expected[n]) <= 1e-4f * (1 + std::abs(expected[n]))))
+      return std::printf("%s, network %u: %g, not %g\n", kernel.name, seed, found[n], expected[n]), false;
+  return true;
+}
+
 int main(int count, char** arguments) {
   std::vector<const Kernel<float>*> kernels = usable_kernels();
 #ifdef __x86_64__
@@ -132,7 +179,7 @@ int main(int count, char** arguments) {
   const unsigned calls = count > 1 ? static_cast<unsigned>(std::atoi(arguments[1])) : 1;
   for (const Kernel<float>* kernel : kernels) {
     for (unsigned seed = 0; seed < calls; ++seed)
-      if (!agrees(*kernel, seed)) return 1;
+      if (!agrees(*kernel, seed) || (seed % 4 == 0 && !rowwise_agrees(*kernel, seed))) return 1;
     std::printf("%s\n", kernel->name);
   }
 }

@@ -137,3 +137,15 @@ def test_more_than_two_billion_pairs():
     ).paths
     last_rows = philox.uniforms(torch.tensor(5), 0, (1, 2, 10, tokens), tokens - 10)
     assert torch.equal(counts[0, -10:, 0], (last_rows < 0.5).sum((0, 1, 3)).float())
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("depth", [3, 37])
+def test_skipping_keys_without_edges_changes_no_bit(kernel, depth):
+    """With dropout nothing is skipped, and this much of it drops nothing."""
+    q, k, v = torch.randn(3, 1, 2, 200, depth)
+    options = {"gates": "threshold", "gate_bias": -2.4 * depth**0.5, "return_edges": True, "backend": kernel}
+    sparse = sparse_attention(q, k, v, **options)
+    dense = sparse_attention(q, k, v, **options, dropout_p=1e-30, seed=0)
+    assert 0.002 < sparse.edges.float().mean() < 0.03
+    assert torch.equal(sparse.out, dense.out)

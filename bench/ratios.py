@@ -1,0 +1,100 @@
+"""Times whole steps, the operator's options and start-up, and prints Markdown: python -m bench.ratios"""
+
+import functools
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import torch
+
+from sparse_attn import sparse_attention
+
+from .contenders import CONTENDERS, Shape, make_inputs, make_step
+from .markdown import machine, milliseconds, table
+from .timing import in_turns
+from .training_steps import Step, encoder_steps, spartan_steps
+
+_LONG: Shape = (1, 4, 2048, 64)
+_IMPORT = "import time, torch; t = time.perf_counter(); import sparse_attn; print(time.perf_counter() - t)"
+
+
+def compare(label: str, times: dict[str, float], first: str, second: str) -> list[str]:
+    cells = (f"{name} {milliseconds(times[name])}" for name in (first, second))
+    return [label, *cells, f"{times[first] / times[second]:.2f}"]
+
+
+def attention_step(shape: Shape, causal: bool = False) -> Step:
+    def attend(
+        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, paths: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        return tuple(
+            part for part in sparse_attention(q, k, v, paths=paths, is_causal=causal) if part is not None
+        )
+
+    return make_step(attend, make_inputs(shape), "both")
+
+
+def on_threads(count: int, step: Step) -> Step:
+    def limited() -> None:
+        before = torch.get_num_threads()
+        torch.set_num_threads(count)
+        step()
+        torch.set_num_threads(before)
+
+    return limited
+
+
+def ratios() -> Iterator[list[str]]:
+    yield compare("A step of a 4-layer encoder", in_turns(encoder_steps(), 8), "converted", "stock")
+    times = in_turns({name: on_threads(1, step) for name, step in spartan_steps().items()}, 6, calls=20)
+    for baseline in ("eager", "compiled"):
+        yield compare("A step of SPARTAN, one thread", times, baseline, "fused")
+    times = in_turns({"causal": attention_step(_LONG, True), "full": attention_step(_LONG)})
+    yield compare("2,048 tokens", times, "causal", "full")
+    for shape in (_LONG, (1, 1, 2048, 64), (2048, 1, 11, 32)):
+        times = in_turns({f"{n} thread{'s' * (n > 1)}": on_threads(n, attention_step(shape)) for n in (1, 2)})
+        yield compare(", ".join(map(str, shape)), times, "1 thread", "2 threads")
+    q, k, v, _ = (x.detach() for x in make_inputs(_LONG))
+    infer = functools.partial(sparse_attention, q, k, v, gates="threshold", penalty=False)
+    steps = {
+        "all edges": functools.partial(infer, gate_bias=15.0),
+        "2% of them": functools.partial(infer, gate_bias=-2.06),
+    }
+    yield compare("Inference on 2,048 tokens", in_turns(steps), *steps)
+
+
+def curve(shapes: list[Shape]) -> list[str]:
+    rows = []
+    for shape in shapes:
+        inputs = make_inputs(shape)
+        times = in_turns(
+            {name: make_step(CONTENDERS[name](), inputs, "both") for name in ("fused", "eager", "SDPA")}, 0.3
+        )
+        rows.append([", ".join(map(str, shape)), *map(milliseconds, times.values())])
+    return table(["B, H, N, D", "fused", "eager", "SDPA"], rows)
+
+
+def start_up() -> str:
+    def python(*words: str) -> bytes:
+        return subprocess.check_output([sys.executable, *words])
+
+    added = min(float(python("-c", _IMPORT)) for _ in range(3))
+    helped = in_turns({"help": lambda: python("-m", "crl", "--help")}, 0)["help"]
+    return f"`import sparse_attn` adds {1e3 * added:.0f} ms, and `crl --help` takes {1e3 * helped:.0f} ms."
+
+
+def main() -> None:
+    print(machine(), "", "Median milliseconds, forward and backward unless it says inference.", "", sep="\n")
+    print(
+        *table(["case", "first", "second", "first / second"], list(ratios())),
+        "",
+        start_up(),
+        sep="\n",
+        flush=True,
+    )
+    print("", "**Over the length**", "", *curve([(1, 4, 4**n, 64) for n in range(2, 6)]), sep="\n")
+    print("", "**Over the batch**", "", *curve([(8**n, 1, 11, 32) for n in range(6)]), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
