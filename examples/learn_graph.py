@@ -3,7 +3,7 @@
     python examples/learn_graph.py                  a simulated system, whose graph is known
     python examples/learn_graph.py recording.csv    one row a frame, one column a channel
 
-A column named "trial" separates recordings. Columns named "frame" or "time" are not channels.
+The file is read as by `crl inspect`, which also chooses its rate.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from recordings import Recordings, read_csv, simulate
+from recordings import Recordings, read_file, simulate
 from rich.progress import Progress, TextColumn
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -130,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("file", nargs="?", type=Path, help="a CSV file with a header")
+    parser.add_argument("file", nargs="?", type=Path, help="a table, such as a CSV file")
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("graph.png"), help="the picture (graph.png)"
     )
@@ -145,7 +145,7 @@ def main() -> None:
         parser.error("--output must be a .png, .pdf or .svg file in a folder that exists")
     torch.manual_seed(arguments.seed)
     try:
-        data = read_csv(arguments.file, 4 * (arguments.history + 1)) if arguments.file else simulate()
+        data = read_file(arguments.file, 4 * (arguments.history + 1)) if arguments.file else simulate()
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot use {arguments.file}: {error}")
     run(data, arguments.history, arguments.steps, arguments.slack, arguments.output)

@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -126,7 +127,7 @@ def _read(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
     lines = text.split("\n")[:-1] if len(start) == 8192 else text.splitlines()
     lines = [line.strip().replace('"', "") for line in lines if line.strip()]
     if lines and lines[0].upper().startswith("HIERARCHY"):
-        return iter([_from_recording(path, "", read_bvh(path))])
+        return iter([_from_recording(path, "", read_bvh(path), stated=True)])
     if re.search(r"^:(bonedata|root|units)", text, re.IGNORECASE | re.MULTILINE):
         raise NoTable(f"{path} is a skeleton. Name its AMC files, and keep it beside them.")
     if _AMC.search(text):
@@ -164,5 +165,6 @@ def _read_amc(path: Path, notes: Notes) -> Iterator[Table]:
     yield _from_recording(path, "", skeleton.move(channels, 120.0))
 
 
-def _from_recording(path: Path, part: str, recording: Recording) -> Table:
-    return Table(str(path), recording.columns, list(recording.values.T), part, rate=recording.rate)
+def _from_recording(path: Path, part: str, recording: Recording, stated: bool = False) -> Table:
+    table = Table(str(path), recording.columns, list(recording.values.T), part, usual_rate=recording.rate)
+    return replace(table, rate=recording.rate) if stated else table

@@ -23,6 +23,7 @@ class Table:
     rate: float | None = None
     objects: Sequence[Sequence[str]] = ()
     decimal: str | None = None  # The decimal mark that the file as a whole suggests.
+    usual_rate: float | None = None  # For a format that states none.
     named: bool = True  # False if the names were made up.
 
     def __post_init__(self) -> None:

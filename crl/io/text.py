@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 Source = str | os.PathLike[str]
 
-_LARGEST_FILE = 2**30
+_LARGEST_FILE = 2**29
 _LARGEST_NUMBER = 1e30
 
 
@@ -49,7 +49,7 @@ def read_text(path: Path) -> str:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a file. Name one recording.")
     if path.stat().st_size > _LARGEST_FILE:
-        raise ValueError(f"{path} is larger than 1 GiB. Split it into several recordings.")
+        raise ValueError(f"{path} is larger than 512 MiB. Split it, or save it as Parquet or HDF5.")
     text = decode(path.read_bytes())
     if "\0" in text:
         raise ValueError(f"{path} is not a text file. If it is an archive, unpack it first.")

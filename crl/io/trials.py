@@ -143,7 +143,7 @@ def split_trials(table: Table, layout: Layout, notes: Notes) -> Iterator[Trial]:
         )
     groups = _group(keys) if keys else {"": np.arange(len(values))}
     dated = roles.time is not None and is_time(table.columns[roles.time][0])
-    rate = layout.file_rate or table.rate
+    rate = table.rate or layout.file_rate or table.usual_rate
     for label, rows in groups.items():
         frames = np.arange(len(rows))
         own = frames.astype(np.float64) if times is None else times[rows]

@@ -119,7 +119,7 @@ class _Run(NamedTuple):
     def fit(self, model: Any, *data: Any) -> None:
         checkpoint, distributed = self.request.output / folder.CHECKPOINT, dist.is_initialized()
         folder.create(self.request.output)
-        if self.request.overwrite and self.leads:
+        if self.leads and not self.request.resume:
             checkpoint.unlink(missing_ok=True)
         if distributed:
             dist.barrier()

@@ -29,8 +29,6 @@ class Settings(NamedTuple):
 
 def claim(folder: Path, resume: bool, overwrite: bool) -> bool:
     """Returns whether there is work to do. Earlier results stay until new ones replace them."""
-    if resume and overwrite:
-        raise ValueError("Give --resume or --overwrite, not both.")
     unfinished, used = (folder / CHECKPOINT).exists(), any((folder / name).exists() for name in _RESULTS)
     if unfinished and not (resume or overwrite):
         raise ValueError(
@@ -56,6 +54,8 @@ def create(folder: Path) -> None:
 def finish(folder: Path, written: list[str]) -> None:
     """Removes what an overwritten run left, and last the checkpoint."""
     for name in (*_RESULTS, CHECKPOINT):
+        for partial in folder.glob(f".{Path(name).stem}.[0-9]*{Path(name).suffix}"):  # Of a killed process.
+            partial.unlink(missing_ok=True)
         if name not in written:
             (folder / name).unlink(missing_ok=True)
 

@@ -150,6 +150,11 @@ def test_options_choose_the_roles():
     np.testing.assert_array_equal(np.concatenate(data.inputs)[:, 0], np.arange(40))
 
 
+def test_a_stated_rate_wins_over_file_rate(saved):
+    assert read(saved(SAME["HDF5"]), file_rate=50).rate == 4
+    assert read(saved(hdf5({"x": X})), file_rate=50).rate == 50
+
+
 def wave(times):
     return pd.DataFrame({"time": times, "x": np.sin(times)})
 
