@@ -11,6 +11,7 @@ from crl.parameters.estimator import ParameterVAE
 from crl.reproduce.scoring import score
 from crl.systems import simulate
 
+_SETTINGS: dict[str, Any] = {"max_steps": 1000}
 _STORY = """\
 A particle on a spring that is slack near the origin. Each trajectory has its own stiffness k and
 dampings c_x and c_y. The model sees x, y, vx and vy, and is told only that there are three constants."""
@@ -19,7 +20,7 @@ dampings c_x and c_y. The model sees x, y, vx and vy, and is told only that ther
 def run(folder: Path, seed: int) -> None:
     print(_STORY, flush=True)
     train, test = simulate("local_particle", 5000, seed=seed), simulate("local_particle", 5000, seed=seed + 1)
-    model = ParameterVAE(3, seed=seed, max_steps=1000, verbose=True).fit(train.states)
+    model = ParameterVAE(3, seed=seed, verbose=True, **_SETTINGS).fit(train.states)
     scores = score(model, test)
     print(
         f"\nWithout the truth, the model says:\n{model.diagnose()}\n\nAgainst the truth, on new trajectories:"

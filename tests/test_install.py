@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -52,21 +53,18 @@ def checkout(root, tmp_path):
     return shutil.copytree(root, tmp_path / "checkout", ignore=ignored)
 
 
-def test_a_wheel_built_from_the_sdist_and_then_damaged(checkout, tmp_path):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", checkout)
-    (wheel,) = (tmp_path / "dist").glob("*.whl")
-    install(wheel, site := tmp_path / "site")
-    assert use(site, tmp_path).stdout == "['reference', 'cpu'] 6.0\n"
-
-    (extension,) = site.glob("sparse_attn/_cpu*.so")
-    extension.write_text("not a library")
-    damaged = use(site, tmp_path)
-    assert "'cpu'" not in damaged.stdout
-    assert "did not load" in damaged.stderr
-    assert "pip install ." in damaged.stderr
+def test_the_sdist_holds_every_source(checkout, tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", "--sdist", "--outdir", tmp_path, checkout)
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    sources = (path for folder in ("csrc", "crl", "sparse_attn") for path in (checkout / folder).rglob("*.*"))
+    assert {
+        "setup.py",
+        *(path.relative_to(checkout).as_posix() for path in sources if path.suffix != ".pyc"),
+    } <= packed
 
 
-def test_a_git_url_and_then_from_inside_the_checkout(checkout, tmp_path, lacking):
+def test_a_git_url_then_from_inside_the_checkout_and_then_damaged(checkout, tmp_path, lacking):
     git = shutil.which("git") or lacking("git is not installed")
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], ["commit", "-m", "Start"]):
@@ -76,3 +74,10 @@ def test_a_git_url_and_then_from_inside_the_checkout(checkout, tmp_path, lacking
     )  # A broken nvcc is no obstacle.
     assert use(site, tmp_path).stdout == "['reference', 'cpu'] 6.0\n"
     assert use(site, checkout, expected=checkout).stdout == "['reference', 'cpu'] 6.0\n"
+
+    (extension,) = site.glob("sparse_attn/_cpu*.so")
+    extension.write_text("not a library")
+    damaged = use(site, tmp_path)
+    assert "'cpu'" not in damaged.stdout
+    assert "did not load" in damaged.stderr
+    assert "pip install ." in damaged.stderr

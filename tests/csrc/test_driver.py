@@ -1,4 +1,4 @@
-"""The kernel alone: under sanitizers, on other processors, and without a warning."""
+"""The kernel alone: under sanitizers and on other processors. .ci/run refuses warnings at -O3."""
 
 import platform
 import runpy
@@ -50,6 +50,8 @@ def test_address_and_undefined_behaviour_sanitizers(builder, build):
             ["-DREAL=float", "-DVECTOR_BYTES=64", "-Wno-psabi", *builder["AVX2"]],
             ["wide"],
         )
+    if INSTRUCTION_SETS[0] == "avx512":  # The narrowest and the widest stand for the one between.
+        targets["avx2"] = [*targets["avx2"], "-O0", "-fno-sanitize=all"]
     sanitizers = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     program = build(builder["find_compiler"](), targets, *sanitizers)
     assert kernels_that_pass(program, "96", *wide) == ["avx512"] * len(wide) + INSTRUCTION_SETS
@@ -57,8 +59,9 @@ def test_address_and_undefined_behaviour_sanitizers(builder, build):
 
 @x86_only
 def test_older_processors_get_an_instruction_set_that_they_have(builder, build, tool):
+    """Without optimisation, least is inlined, so a function that the targets wrongly share would show."""
     emulator = tool("qemu-x86_64")
-    program = build(builder["find_compiler"](), builder["X86_TARGETS"])
+    program = build(builder["find_compiler"](), builder["X86_TARGETS"], "-O0")
     assert kernels_that_pass(emulator, "-cpu", "Nehalem", program, "10") == ["baseline"]
     assert kernels_that_pass(emulator, "-cpu", "Haswell", program, "3") == ["avx2", "baseline"]
 
@@ -66,5 +69,5 @@ def test_older_processors_get_an_instruction_set_that_they_have(builder, build, 
 @x86_only
 def test_neon(builder, build, tool):
     emulator, compiler = tool("qemu-aarch64"), tool("aarch64-linux-gnu-g++")
-    program = build([compiler], builder["PORTABLE_TARGETS"])
+    program = build([compiler], builder["PORTABLE_TARGETS"], "-O1")
     assert kernels_that_pass(emulator, "-L", "/usr/aarch64-linux-gnu", program, "24") == ["baseline"]

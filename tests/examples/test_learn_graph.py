@@ -31,12 +31,12 @@ def test_a_bad_file_gives_its_cause_and_no_traceback(learn, tmp_path, text, mess
 
 @pytest.mark.slow
 def test_it_recovers_the_simulated_graph(learn, tmp_path):
-    assert "9 of the 9 true edges, 0 false" in learn().stdout
+    assert "9 of the 9 true edges, 0 false" in learn("--steps", "3000").stdout
     assert (tmp_path / "graph.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow
 def test_it_predicts_walking_with_a_sparse_graph(learn, recordings):
-    text = learn(recordings / "cmu-mocap" / "walk_joints.csv").stdout
+    text = learn(recordings / "cmu-mocap" / "walk_joints.csv", "--steps", "1500").stdout
     assert float(re.search(r"error: ([\d.]+) times", text)[1]) < 0.6
     assert float(re.search(r"([\d.]+) of 132 possible", text)[1]) < 132 / 4

@@ -41,7 +41,8 @@ def test_options(kernel, size, options):
 
 @pytest.mark.parametrize("depth", [0, 1, 3, 8, 17, 96, 256])
 def test_depths(kernel, depth):
-    check({**make_problem(depth=depth, value_depth=(depth + 2) % 257, columns=depth), "backend": kernel})
+    columns = min(depth, 3) if kernel == "triton" else depth  # It takes them one by one.
+    check({**make_problem(depth=depth, value_depth=(depth + 2) % 257, columns=columns), "backend": kernel})
 
 
 # Around a vector, a word of keys, a tile, and a tile with its spare rows.
@@ -136,7 +137,8 @@ def check_any(kernel, data):
     )
     tokens, widths = st.integers(1, draw(st.sampled_from([32, longest]))), st.integers(1, 20)
     pairs = [draw(st.integers(1, batch)), draw(st.integers(1, heads)), draw(tokens), draw(tokens)]
-    call = make_problem(*pairs, draw(widths), draw(widths), draw(widths))
+    columns = st.integers(1, 3) if kernel == "triton" else widths
+    call = make_problem(*pairs, draw(widths), draw(widths), draw(columns))
     mask_shape = [draw(st.sampled_from([1, size])) for size in pairs][draw(st.integers(0, 3)) :]
     allowed = torch.rand(mask_shape) < draw(st.sampled_from([0.1, 0.8]))
     additive = torch.randn(mask_shape).masked_fill(~allowed, draw(st.sampled_from([-1e4, -torch.inf])))

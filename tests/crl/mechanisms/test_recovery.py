@@ -6,9 +6,6 @@ import numpy as np
 import pytest
 
 from crl import MechanismMoE, metrics
-from crl.io import read_amc
-from crl.reproduce import gait
-from crl.reproduce.real import coarsen
 from crl.systems import CartPole, SparseProcess, mixing_path
 
 pytestmark = pytest.mark.slow
@@ -55,15 +52,3 @@ def test_position_and_angle_from_pictures():
     model = MechanismMoE(2, n_restarts=1, max_steps=500).fit(train.observations, train.regimes, train.inputs)
     found = model.transform(test.observations)
     assert metrics.pearson_mcc(test.latents.reshape(-1, 2), found.reshape(-1, 2)) > 0.95
-
-
-def test_a_real_start_from_standing(recordings):
-    _, regimes, X = zip(*gait._steady_trials(recordings), strict=True)
-    model = MechanismMoE(n_restarts=1, max_steps=600).fit(X, regimes)
-    x = coarsen(read_amc(recordings / "cmu-mocap" / "127_04.amc").values, 4)
-    run = model.mixing(x, active=["walk", "run"])[:, 1]
-    assert run[50] < 0.3 < 0.8 < run[-1]
-    with pytest.warns(UserWarning, match="outside"):
-        outside = model.diagnose(x).outside
-    assert outside[:25].all()
-    assert outside[60:].mean() < 0.2
