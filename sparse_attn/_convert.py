@@ -11,7 +11,7 @@ from sparse_attn import _checks as checks
 from sparse_attn._gates import Gated
 from sparse_attn._layer import SparseCausalAttention
 
-# A softmax ignores a row's offset, so trained scores reach several hundred below zero.
+# A softmax ignores a row's offset, so trained scores can lie anywhere.
 _OPEN_BIAS = 1e4
 _Model = TypeVar("_Model", bound=nn.Module)
 
