@@ -69,6 +69,18 @@ class Panel : public Matrix<Vec> {
   std::unique_ptr<void, Free> memory_;
 };
 
+// Copies rows, and fills each one's last vector up with zeros.
+inline void copy_in(Matrix<const Real> source, Index count, Index width, const Matrix<Vec>& target) {
+  const Index whole = source.column_stride == 1 ? width / kLanes : 0;
+  for (Index i = 0; i < count; ++i) {
+    for (Index n = 0; n < whole; ++n) target(i, n) = load(&source(i, n * kLanes));
+    if (whole * kLanes == width) continue;
+    target(i, (width - 1) / kLanes) = Vec{};
+    Real* row = reinterpret_cast<Real*>(&target(i, 0));
+    for (Index c = whole * kLanes; c < width; ++c) row[c] = source(i, c);
+  }
+}
+
 ALWAYS_INLINE void scale_column(Column column, Index length, Vec factor) {
   for (Index i = 0; i < length; ++i) column[i] *= factor;
 }

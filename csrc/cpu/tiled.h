@@ -72,12 +72,12 @@ class TiledBlock {
     if (const Index next = ahead(view))
       for (int j = 0; j < range.count; ++j) prefetch_row(&source(j, 0), next, width);
     if (source.row_stride <= width && source.column_stride <= 1) return source;
-    pack(source, range.count, width, scratch);
+    copy_in(source, range.count, width, scratch);
     return {scratch.scalars().data, scratch.scalars().row_stride, 1};
   }
 
   Matrix<Vec> by_row(const View<const Real>& view, Index width, const Panel& /*loaded*/, const Panel& scratch) const {
-    pack({view.row(batch_, head_, first_), view.stride[2], view.stride[3]}, count_, width, scratch);
+    copy_in({view.row(batch_, head_, first_), view.stride[2], view.stride[3]}, count_, width, scratch);
     return scratch;
   }
 
@@ -120,17 +120,6 @@ class TiledBlock {
   Index ahead(const View<T>& view) const {
     if (tiles(shape_) > 1 || shape_.keys > 2 * kQueries) return 0;
     return head_ + 1 < shape_.heads ? view.stride[1] : view.stride[0] - head_ * view.stride[1];
-  }
-
-  // Copies rows, and fills each one's last vector up with zeros.
-  static void pack(Matrix<const Real> source, Index rows, Index width, const Panel& target) {
-    const Index whole = source.column_stride == 1 ? width / kLanes : 0;
-    for (Index i = 0; i < rows; ++i) {
-      for (Index n = 0; n < whole; ++n) target(i, n) = load(&source(i, n * kLanes));
-      if (whole * kLanes == width) continue;
-      target(i, (width - 1) / kLanes) = Vec{};
-      for (Index c = whole * kLanes; c < width; ++c) target.scalars()(i, c) = source(i, c);
-    }
   }
 
   Shape shape_;

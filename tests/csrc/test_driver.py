@@ -69,5 +69,5 @@ def test_older_processors_get_an_instruction_set_that_they_have(builder, build, 
 @x86_only
 def test_neon(builder, build, tool):
     emulator, compiler = tool("qemu-aarch64"), tool("aarch64-linux-gnu-g++")
-    program = build([compiler], builder["PORTABLE_TARGETS"], "-O1")
+    program = build([compiler], builder["PORTABLE_TARGETS"])
     assert kernels_that_pass(emulator, "-L", "/usr/aarch64-linux-gnu", program, "24") == ["baseline"]

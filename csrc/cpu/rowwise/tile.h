@@ -19,17 +19,6 @@ inline Matrix<const Real> entries(const Rows& rows) {
   return {reinterpret_cast<const Real*>(rows.data), rows.row_stride * kLanes, 1};
 }
 
-inline void copy_in(Matrix<const Real> source, Index count, Index width, const Rows& target) {
-  const Index whole = source.column_stride == 1 ? width / kLanes : 0;
-  for (Index i = 0; i < count; ++i) {
-    for (Index n = 0; n < whole; ++n) target(i, n) = load(&source(i, n * kLanes));
-    if (whole * kLanes == width) continue;
-    target(i, (width - 1) / kLanes) = Vec{};
-    Real* row = reinterpret_cast<Real*>(&target(i, 0));
-    for (Index c = whole * kLanes; c < width; ++c) row[c] = source(i, c);
-  }
-}
-
 // `source` is contiguous [width, count].
 inline void transpose_in(const Real* source, Index count, Index width, const Rows& target) {
   for (Index n = 0; n * kLanes < width; ++n) {

@@ -86,6 +86,17 @@ def test_compiled_code_notices_a_block_begin_and_end():
     assert record.path_loss == 5 * 11
 
 
+@pytest.mark.slow
+def test_a_block_within_compiled_code():
+    def count(x):
+        with record_paths(model) as record:
+            model(x)
+        return record.path_loss
+
+    model = encoder(1, gates="open")
+    assert torch.compile(count, fullgraph=True, backend="eager")(torch.randn(2, 5, WIDTH)) == 5 * 11
+
+
 def train(model, x):
     constraint, optimizer = LossConstraint(0.5), torch.optim.SGD(model.parameters(), 1e-4)
     for _ in range(3):
