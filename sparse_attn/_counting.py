@@ -195,7 +195,8 @@ def _follows(tensor: Tensor, count: int, stream: Stream) -> bool:
 
 def _descends(tensor: Tensor, stream: Stream) -> bool | None:
     """Whether `tensor` was computed from the stream's last layer. None if autograd does not know."""
-    if stream.node is None or tensor.grad_fn is None:
+    # After a graph break, the compiler may take up this function on its own.
+    if torch.compiler.is_compiling() or stream.node is None or tensor.grad_fn is None:
         return None
     oldest, seen = stream.node._sequence_nr(), set()
     nodes: list[Any] = [tensor.grad_fn]

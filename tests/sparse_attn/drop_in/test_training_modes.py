@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sparse_attn import LossConstraint, record_paths, set_gate_bias
 
-from .models import WIDTH, encoder, padding, translator
+from .models import WIDTH, Wired, encoder, padding, translator
 
 
 def step(model, inputs, call=None, backward_inside=False, **arguments):
@@ -41,6 +41,14 @@ def test_checkpointing(scope, backward_inside):
         for layer in (*model.encoder.layers, *model.decoder.layers):
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
     torch.testing.assert_close(step(model, inputs, call, backward_inside, **masks), expected)
+
+
+@pytest.mark.slow
+def test_checkpointing_within_compiled_code():
+    again = functools.partial(checkpoint, use_reentrant=False)
+    model, x = Wired(lambda f, x: again(f, 1, again(f, 0, x))), torch.randn(2, 5, WIDTH)
+    del model.layers[2]
+    torch.testing.assert_close(step(model, [x], torch.compile(model, backend="aot_eager")), step(model, [x]))
 
 
 def test_reentrant_checkpointing_is_refused():
