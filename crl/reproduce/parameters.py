@@ -87,14 +87,14 @@ EXPERIMENTS = {
     ),
     "spare": Experiment(fit_system, [{"system": s, "spare": 2} for s in _PAPER_SYSTEMS[:3]], 3),
     "oscillator": Experiment(fit_oscillator, [{}], 5),
-    "ball-drops": Experiment(fit_ball_drops, [{}], 3, needs="ball-drops/Ball_drops_data.xls"),
+    "ball-drops": Experiment(fit_ball_drops, [{}], 5, needs="ball-drops/Ball_drops_data.xls"),
     "comparison": Experiment(fit_once, list(_comparison()), 3),
     "logit-ablation": Experiment(
-        fit_once, [{"system": "bounce", "decoder": "transformer", "logit_weight": w} for w in (0.0, 1e-3)], 2
+        fit_once, [{"system": "bounce", "decoder": "transformer", "logit_weight": w} for w in (0.0, 1e-3)], 3
     ),
     "kl-ablation": Experiment(
         fit_once,
         [{"system": "dual_particle", "decoder": "mlp", "kl_weight": 10.0**e} for e in range(-6, 0)],
-        2,
+        3,
     ),
 }
