@@ -67,19 +67,24 @@ class Gated(NumberAssignment):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dense: Options
     ) -> tuple[Operands, Options]:
         """Completes a call of dense attention with this layer's gates."""
-        options = dense._replace(
+        options = self._gated(dense)
+        seed = self._draw_seed(q.device) if options.gates == "sample" or options.dropout_p > 0 else None
+        # A copy, since the buffer may be annealed in place before backward runs.
+        return Operands(q, k, v, None, self.gate_bias.clone(), mask, None, seed), options
+
+    def _gated(self, dense: Options) -> Options:
+        return dense._replace(
             gate_scale=self.gate_scale,
             gates=self.gates or ("sample" if self.training else "threshold"),
             straight_through=self.training or self.gates is not None,
             normalize=self.normalize,
         )
-        seed = None
-        if options.gates == "sample" or options.dropout_p > 0:
-            # Ranks are usually seeded alike, to start from the same weights, yet must draw different edges.
-            seed = draw_seed(q.device)
-            seed = seed ^ (rank() << 32) if rank() else seed
-        # A copy, since the buffer may be annealed in place before backward runs.
-        return Operands(q, k, v, None, self.gate_bias.clone(), mask, None, seed), options
+
+    @staticmethod
+    def _draw_seed(device: torch.device) -> Tensor:
+        """Ranks are usually seeded alike, to start from the same weights, yet must draw different edges."""
+        seed = draw_seed(device)
+        return seed ^ (rank() << 32) if rank() else seed
 
 
 def run(x: Operands, options: Options, backend: str) -> AttentionResult:

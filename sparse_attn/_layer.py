@@ -133,24 +133,7 @@ class SparseCausalAttention(Gated, nn.MultiheadAttention):
         `out` is the layer's output. `paths` [B, Nk, R] and the other results are those of
         `sparse_attention`, and are always batch-first. `query_padding_mask` [B, Nq] is True for padding.
         """
-        masks = key_padding_mask, query_padding_mask, attn_mask, is_causal
-        return self._attend_projected(
-            self._project(query, key, value), query, key, paths, *masks, return_edges
-        )
-
-    def _attend_projected(
-        self,
-        projected: list[Tensor],
-        query: Tensor,
-        key: Tensor,
-        paths: Tensor | None,
-        key_padding_mask: Tensor | None,
-        query_padding_mask: Tensor | None,
-        attn_mask: Tensor | None,
-        is_causal: bool = False,
-        return_edges: bool = False,
-    ) -> AttentionResult:
-        x, options = self._prepare(projected, key_padding_mask, attn_mask, is_causal)
+        x, options = self._prepare(self._project(query, key, value), key_padding_mask, attn_mask, is_causal)
         if paths is not None and self.bias_k is not None:
             paths = F.pad(paths, (0, 0, 0, 1))  # The learnt key starts no path.
         if query_padding_mask is not None:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from sparse_attn import _checks as checks
 from sparse_attn._block import Block
 from sparse_attn._call import accumulation_dtype
+from sparse_attn._fusion import run_fused
 from sparse_attn._layer import SparseCausalAttention
 
 _Block = Block  # The name under which stacks were once pickled.
@@ -145,35 +146,43 @@ class SparseTransformer(nn.Module):
 
         starts = tokens.new_ones(sources, dtype=accumulation_dtype(tokens.dtype))
         paths = (starts.diag() if matrix else starts[:, None]).expand(batch, -1, -1)
-        query_padding = None
         if key_padding is not None:
             checks.check_shape("padding_mask", key_padding, B=batch, N=sources)
-            query_padding = key_padding[:, :count]
             # Padding may hold anything, and a weight of zero would not stop a NaN.
             paths = paths.masked_fill(key_padding[..., None], 0)
-            tokens = tokens.masked_fill(query_padding[..., None], 0)
+            tokens = tokens.masked_fill(key_padding[:, :count, None], 0)
             context = None if context is None else context.masked_fill(key_padding[:, count:, None], 0)
 
-        penalties = []
+        arguments = tokens, context, paths, attn_mask, key_padding
+        tokens, paths, penalty = run_fused(self.blocks, *arguments) or self._run_blocks(*arguments)
+        if key_padding is not None:
+            tokens = tokens.masked_fill(key_padding[:, :count, None], 0)
+        size = max(batch, 1)
+        return TransformerResult(
+            tokens, (paths.sum((1, 2)) / size).sum(), (penalty / size).sum(), paths if matrix else None
+        )
+
+    def _run_blocks(
+        self,
+        tokens: Tensor,
+        context: Tensor | None,
+        paths: Tensor,
+        attn_mask: Tensor | None,
+        key_padding: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        count, penalties = tokens.shape[1], []
         for block in self.blocks:
             tokens, arriving, penalty, _ = block(
                 tokens,
                 context,
                 paths=paths,
                 key_padding_mask=key_padding,
-                query_padding_mask=query_padding,
+                query_padding_mask=None if key_padding is None else key_padding[:, :count],
                 attn_mask=attn_mask,
             )
-            paths = paths + (arriving if context is None else F.pad(arriving, (0, 0, 0, sources - count)))
+            paths = paths + (arriving if context is None else F.pad(arriving, (0, 0, 0, context.shape[1])))
             penalties.append(penalty)
-
-        if query_padding is not None:
-            tokens = tokens.masked_fill(query_padding[..., None], 0)
-        paths, size = paths[:, :count], max(batch, 1)
-        logit_loss = (torch.stack(penalties) / (size * len(penalties))).sum()
-        return TransformerResult(
-            tokens, (paths.sum((1, 2)) / size).sum(), logit_loss, paths if matrix else None
-        )
+        return tokens, paths[:, :count], (torch.stack(penalties) / len(penalties)).sum(0)
 
 
 def _open_to_context(

@@ -136,7 +136,8 @@ class Spartan(Decoder):
         self.head = TokenLinear(sizes.tokens, width, 2 * sizes.features, 0.1)
 
     def forward(self, states: Tensor, inputs: Tensor, params: Tensor, graph: bool = False) -> Prediction:
-        self.stack.gate_bias = self.gate_bias.item()
+        for block in self.stack.blocks:
+            block.get_buffer("attention.gate_bias").copy_(self.gate_bias)
         context = torch.cat(
             [self.embed_params(params.T[..., None]), self.embed_inputs(inputs.transpose(0, 1))]
         )

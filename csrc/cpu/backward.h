@@ -120,22 +120,16 @@ class alignas(64) BackwardWorker {
     const Bits survivors = dropout_.active() ? dropout_.survivors(block_.coordinates(n), keys) : Bits{};
 
     Vec score_part[kKeysPerWord], edge_grad[kKeysPerWord];
-    const SoftmaxBackward& softmax = softmax_[n];
     if (dropout_.active()) mask_column(weights, count, survivors, dropout_.factor());
-    if (call_.options.normalize_kept)
-      softmax.run<true>(products, additive, count, allowed, edges, weights, score_part, edge_grad);
-    else
-      softmax.run<false>(products, additive, count, allowed, edges, weights, score_part, edge_grad);
+    softmax_[n].run(call_.options.normalize_kept, products, additive, count, allowed, edges, weights, score_part, edge_grad);
     if (dropout_.active()) mask_column(weights, count, survivors, dropout_.factor());
 
     if (path_columns_ > 0) {
       for (int j = 0; straight_through_ && j < count; ++j) edge_grad[j] += edges_(j, n);
       unpack_edges(edges, count, edges_.column(n));
     }
-    if (straight_through_)
-      bias_grad_[n] += gate_.backward<true>(products, count, allowed, score_part, edge_grad, penalty_weight_);
-    else if (call_.penalty_grad)
-      gate_.backward<false>(products, count, allowed, score_part, edge_grad, penalty_weight_);
+    if (straight_through_ || call_.penalty_grad)
+      bias_grad_[n] += gate_.backward(products, count, allowed, score_part, edge_grad, penalty_weight_);
     else
       for (int j = 0; j < count; ++j) products[j] = score_part[j];
   }

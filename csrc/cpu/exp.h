@@ -34,6 +34,8 @@ ALWAYS_INLINE ExpPair exp_pair(Vec x) {
 // For x <= 88, down to -infinity.
 ALWAYS_INLINE Vec exp(Vec x) { return exp_pair(kFloat ? max(splat(Real(-88)), x) : x).up; }
 
+ALWAYS_INLINE Vec sigmoid(Vec x) { return divide(splat(Real(1)), 1 + exp_pair(clamp(x, 87)).down); }
+
 }  // namespace sparse_attn::TARGET
 
 #include "../pair.h"  // It builds on the above.

@@ -21,6 +21,7 @@ class Gate {
         seed_(options.seed),
         scale_(static_cast<Real>(options.gate_scale)),
         gates_(options.gates),
+        straight_through_(options.straight_through && options.gates != Gates::kOpen),
         any_large_bias_(any(Bits(large_bias_))) {}
 
   // Returns the edges among the `allowed` pairs. If `penalty` is given, adds those pairs' terms to it.
@@ -50,9 +51,16 @@ class Gate {
 
   // Replaces each product by its gradient: `score_part`, which came through the softmax, plus the part
   // through the logit. `edge_grad` is dL/dA. Returns each row's gradient of the bias.
-  template <bool StraightThrough>
   Vec backward(Column products, int count, Bits allowed, const Vec* score_part, const Vec* edge_grad,
                Vec penalty_weight) const {
+    return straight_through_ ? differentiate<true>(products, count, allowed, score_part, edge_grad, penalty_weight)
+                             : differentiate<false>(products, count, allowed, score_part, edge_grad, penalty_weight);
+  }
+
+ private:
+  template <bool StraightThrough>
+  Vec differentiate(Column products, int count, Bits allowed, const Vec* score_part, const Vec* edge_grad,
+                    Vec penalty_weight) const {
     const Gate self = *this;
     BitReader is_allowed(allowed);
     Vec bias_grad = {};
@@ -73,7 +81,6 @@ class Gate {
     return bias_grad;
   }
 
- private:
   // In loops of its own: fused with what follows, the chain of dependent instructions is too long for the
   // processor to overlap enough keys.
   ALWAYS_INLINE void exponentiate(Column products, int count, ExpPair* exps) const {
@@ -112,7 +119,7 @@ class Gate {
   std::uint64_t seed_;
   Real scale_;
   Gates gates_;
-  bool any_large_bias_;
+  bool straight_through_, any_large_bias_;
 };
 
 // Writes the edges as zeros and ones, for the path product.

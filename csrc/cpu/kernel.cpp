@@ -4,6 +4,7 @@
 #include "backward.h"
 #include "forward.h"
 #include "rowwise/backward.h"
+#include "stack/passes.h"
 #include "tiled.h"
 #include "tiny.h"
 
@@ -49,6 +50,7 @@ bool run_backward(const Backward<Real>& call, Layout layout, int threads) {
 
 }  // namespace
 
-const Kernel<Real> kernel = {QUOTE(TARGET), run_forward, run_backward, kFloat ? run_rowwise : nullptr};
+const Kernel<Real> kernel = {QUOTE(TARGET), run_forward, run_backward, kFloat ? run_rowwise : nullptr,
+                             kFloat ? run_stack : nullptr};
 
 }  // namespace sparse_attn::TARGET

@@ -5,6 +5,7 @@
 
 #include "../arguments.h"
 #include "rowwise/arguments.h"
+#include "stack/arguments.h"
 
 namespace sparse_attn {
 
@@ -17,7 +18,9 @@ struct Kernel {
   const char* name;
   bool (*forward)(const Forward<Real>&, Layout, int threads);
   bool (*backward)(const Backward<Real>&, Layout, int threads);
-  void (*rowwise)(const rowwise::Call<Real>&, int threads);  // Backward if it has y_grad. Null for double.
+  // These run backward if they are given a result's gradient. They are null for double.
+  void (*rowwise)(const rowwise::Call<Real>&, int threads);
+  bool (*stack)(const stack::Call<Real>&, int threads);
 };
 
 namespace float64 { extern const Kernel<double> kernel; }

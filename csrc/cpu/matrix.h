@@ -81,6 +81,25 @@ inline void copy_in(Matrix<const Real> source, Index count, Index width, const M
   }
 }
 
+inline void copy_out(const Matrix<Vec>& source, Index count, Index width, Real* target, Index stride) {
+  for (Index i = 0; i < count; ++i, target += stride) {
+    Index c = 0;
+    for (; c + kLanes <= width; c += kLanes) store(target + c, source(i, c / kLanes));
+    for (; c < width; ++c) target[c] = reinterpret_cast<const Real*>(&source(i, 0))[c];
+  }
+}
+
+// Σ term(n) for n < count, in four chains that the processor can overlap.
+template <class Term>
+ALWAYS_INLINE Vec sum_of(Index count, Term term) {
+  Vec sums[4] = {};
+  Index n = 0;
+  for (; n + 4 <= count; n += 4)
+    for (int j = 0; j < 4; ++j) sums[j] += term(n + j);
+  for (; n < count; ++n) sums[0] += term(n);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
 ALWAYS_INLINE void scale_column(Column column, Index length, Vec factor) {
   for (Index i = 0; i < length; ++i) column[i] *= factor;
 }

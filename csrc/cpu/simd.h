@@ -4,6 +4,7 @@
 // Intrinsics appear only here, where compilers do not find the instruction by themselves.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -102,6 +103,10 @@ ALWAYS_INLINE Vec divide(Vec a, Vec x) {
 
 ALWAYS_INLINE Vec clamp(Vec x, Real limit) { return min(splat(limit), max(splat(-limit), x)); }
 ALWAYS_INLINE Vec abs(Vec x) { return Vec(Bits(x) & (~Word{0} >> 1)); }
+ALWAYS_INLINE Vec sqrt(Vec x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = std::sqrt(x[lane]);
+  return x;
+}
 ALWAYS_INLINE Vec to_real(Bits x) { return __builtin_convertvector(Mask(x), Vec); }
 
 // The 64-bit product of each lane's low 32 bits with `factor`.
@@ -149,6 +154,19 @@ ALWAYS_INLINE V shuffle(V a, V b, std::index_sequence<Lane...>) {
 template <class Pick, class V>
 ALWAYS_INLINE V shuffle(V a, V b) {
   return shuffle<Pick>(a, b, std::make_index_sequence<kLanes>{});
+}
+
+template <int Distance>
+struct Swap {
+  static constexpr int lane(int l) { return l ^ Distance; }
+};
+
+template <int Distance = kLanes / 2>
+ALWAYS_INLINE Vec sum_in_every_lane(Vec x) {
+  if constexpr (Distance == 0)
+    return x;
+  else
+    return sum_in_every_lane<Distance / 2>(x + shuffle<Swap<Distance>>(x, x));
 }
 
 // A quad is 16 bytes of a vector. Quad n comes from, or goes to, rows[4 * n] + column.

@@ -58,8 +58,7 @@ struct SoftmaxBackward {
 
   // `weights` enters as ⟨dout_i, m·v_j⟩ and leaves as A·w/Z. `score_part` gets the product's gradient
   // through the score, and `edge_grad` the output's share of dL/dA.
-  template <bool NormalizeKept>
-  void run(Column products, Column additive, int count, Bits allowed, Bits edges, Column weights,
+  void run(bool normalize_kept, Column products, Column additive, int count, Bits allowed, Bits edges, Column weights,
            Vec* score_part, Vec* edge_grad) const {
     SoftmaxBackward self = *this;
     Vec shares[kKeysPerWord];
@@ -73,7 +72,7 @@ struct SoftmaxBackward {
     BitReader is_edge(edges), is_allowed(allowed);
     for (int j = 0; j < count; ++j) {
       const Mask kept = is_edge.next();
-      const PairGradient gradient = NormalizeKept
+      const PairGradient gradient = normalize_kept
                                         ? kept_gradient(kept, shares[j], weights[j], self.out_dot)
                                         : all_gradient(is_allowed.next(), kept, shares[j], weights[j], self.out_dot);
       weights[j] = kept ? shares[j] : Vec{};

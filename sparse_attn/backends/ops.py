@@ -1,5 +1,6 @@
 """Registers the two passes as pure PyTorch operators, with autograd and shapes for torch.compile."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -8,7 +9,7 @@ from torch.autograd import forward_ad
 
 from sparse_attn._call import AttentionResult, Operands, Options
 from sparse_attn.backends import gpu, results
-from sparse_attn.backends.cpu import passes
+from sparse_attn.backends.cpu import extension, passes
 from sparse_attn.backends.results import ForwardResult, Saved, Upstream
 
 # The fields of Operands, then those of Options, then the kernel. `return_edges` asks for the packed edges.
@@ -58,6 +59,35 @@ def transformed() -> str | None:
     if forward_ad._current_level >= 0:
         return "it runs under forward-mode differentiation"
     return None
+
+
+def can_fuse(x: Tensor) -> bool:
+    """Whether the CPU's float32 kernels may take the place of plain layers on `x` now."""
+    if extension.PROBLEM or not unobserved(x) or torch._C._is_any_autocast_enabled() or transformed():
+        return False
+    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
+
+
+def is_plain_backward(*grads: Tensor | None) -> bool:
+    """Not if it is recorded, traced, or part of a vectorised Jacobian, whose tensors have no storage."""
+    if torch.is_grad_enabled() or not unobserved(*grads):
+        return False
+    return all(grad is None or torch._C._has_storage(grad) for grad in grads)
+
+
+def differentiate(
+    function: Callable[..., Any], inputs: Sequence[Any], needed: Sequence[bool], upstream: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The backward pass of a kernel, through its reference `function`, which returns a tuple."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # Views, so that a tensor that is passed twice gets each share once.
+        inputs = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        pairs = [pair for pair in zip(function(*inputs), upstream, strict=True) if pair[0].requires_grad]
+    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+    results, given = zip(*pairs, strict=True)
+    grads = iter(torch.autograd.grad(results, wanted, given, create_graph=again))
+    return [next(grads) if need else None for need in needed]
 
 
 def attend(kernel: str, x: Operands, options: Options, keeps_edges: bool) -> AttentionResult:
@@ -120,16 +150,11 @@ class _Forward(torch.autograd.Function):
         if operands.paths is None:
             paths_grad = None
         grads = Upstream(out_grad, paths_grad, penalty_grad if ctx.options.penalty else None)
-        if not torch.is_grad_enabled() and unobserved(operands.q, *grads) and not _is_batched(grads):
+        if is_plain_backward(operands.q, *grads):
             q, k, v, paths, gate_bias = _passes(ctx.kernel).backward(operands, ctx.options, saved, grads)
         else:
             q, k, v, paths, gate_bias = backward(*operands, *ctx.options, ctx.kernel, *saved, *grads)
         return (q, k, v, None if paths_grad is None else paths, gate_bias) + (None,) * (_OPERANDS - 2)
-
-
-def _is_batched(grads: Upstream) -> bool:
-    """Vectorised Jacobians pass tensors without storage, which the dispatcher loops over."""
-    return not all(grad is None or torch._C._has_storage(grad) for grad in grads)
 
 
 class _Backward(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Small networks that act on each token alone, as one call. Internal: the stack and `crl` are built on it.
+"""Small networks that act on each token alone, as one call. Internal: `crl` is built on it.
 
 In narrow models the operations around the attention cost far more than their arithmetic. On the CPU a kernel
 takes a tile of rows through all the steps at once. Everywhere else `reference` runs them one by one.
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from sparse_attn.backends import ops
 from sparse_attn.backends.cpu import extension
@@ -21,8 +20,8 @@ _GATE_MULTIPLE = 16
 class Step(NamedTuple):
     """Each parameter holds one set of values for each group.
 
-    "linear" has the weight [group, in, out], and "transposed" that of nn.Linear. "norm" is a LayerNorm whose
-    epsilon is `constant`. "gate" gives the first half of a row times σ(`constant` · its second half).
+    "linear" has the weight [group, in, out], and "transposed" that of nn.Linear. "gate" gives the first
+    half of a row times σ(`constant` · its second half).
     """
 
     kind: str
@@ -49,9 +48,7 @@ def reference(x: Tensor, steps: Sequence[Step]) -> Tensor:
     for kind, width, skip, constant, weight, bias in steps:
         inputs.append(x)
         if weight is None:
-            x = F.gelu(x) if kind == "gelu" else x[..., :width] * torch.sigmoid(constant * x[..., width:])
-        elif kind == "norm":
-            x = F.layer_norm(x, [width], eps=constant) * weight.view(len(x), 1, width)
+            x = x[..., :width] * torch.sigmoid(constant * x[..., width:])
         else:
             x = x @ (weight if kind == "linear" else weight.mT)
         x = x if bias is None else x + bias.view(len(x), 1, width)
@@ -59,16 +56,10 @@ def reference(x: Tensor, steps: Sequence[Step]) -> Tensor:
     return x
 
 
-def can_fuse(x: Tensor) -> bool:
-    """Whether the kernel serves such rows now, given plain parameters."""
-    if extension.PROBLEM or not ops.unobserved(x) or torch._C._is_any_autocast_enabled() or ops.transformed():
-        return False
-    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and x.shape[-1] <= _WIDEST
-
-
 def _can_fuse(x: Tensor, steps: Sequence[Step], parameters: list[Tensor | None]) -> bool:
     return (
-        can_fuse(x)
+        ops.can_fuse(x)
+        and x.shape[-1] <= _WIDEST
         and all(0 < s.width <= _WIDEST and (s.kind != "gate" or s.width % _GATE_MULTIPLE == 0) for s in steps)
         and ops.unobserved(*parameters)
         and all(p is None or (p.dtype == torch.float32 and p.is_contiguous()) for p in parameters)
@@ -96,22 +87,14 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
         x, saved, *parameters = ctx.saved_tensors
-        if torch.is_grad_enabled() or not (ops.unobserved(y_grad) and torch._C._has_storage(y_grad)):
-            return None, *_through_reference(ctx, [x, *parameters], y_grad)
+        if not ops.is_plain_backward(y_grad):
+
+            def plain(x: Tensor, *values: Tensor) -> tuple[Tensor]:
+                steps = [Step._make((*step, *values[2 * n : 2 * n + 2])) for n, step in enumerate(ctx.plan)]
+                return (reference(x, steps),)
+
+            return None, *ops.differentiate(plain, [x, *parameters], ctx.needs_input_grad[1:], [y_grad])
         grads = [None if parameter is None else torch.empty_like(parameter) for parameter in parameters]
         x_grad = x.new_empty(x.shape) if ctx.needs_input_grad[1] else None
         _launch(ctx.plan, {"x": x, "y_grad": y_grad, "x_grad": x_grad, "saved": saved}, parameters, grads)
         return None, x_grad, *grads
-
-
-def _through_reference(ctx: Any, inputs: list[Tensor], y_grad: Tensor) -> list[Tensor | None]:
-    """For second derivatives and vectorised Jacobians."""
-    again, needed = torch.is_grad_enabled(), ctx.needs_input_grad[1:]
-    with torch.enable_grad():
-        # Views, so that a parameter that serves two steps gets each one's share once.
-        inputs = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        steps = [Step._make((*step, *inputs[2 * n + 1 : 2 * n + 3])) for n, step in enumerate(ctx.plan)]
-        y = reference(inputs[0], steps)
-    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-    grads = iter(torch.autograd.grad(y, wanted, y_grad, create_graph=again))
-    return [next(grads) if need else None for need in needed]

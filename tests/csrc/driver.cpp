@@ -124,50 +124,85 @@ bool agrees(const Kernel<float>& kernel, unsigned seed) {
   return true;
 }
 
-// The results and gradients of a network with every kind of step, one after the other.
+// Random inputs and unwritten outputs, for the kernels that exist in float alone.
+class Buffers {
+ public:
+  explicit Buffers(unsigned seed) : random_(seed) {}
+
+  Index pick(Index most) { return 1 + static_cast<Index>(random_()) % most; }
+  float* output(Index size) { return outputs_.emplace_back(size, NAN).data(); }
+  const float* input(Index size) {
+    for (float& x : inputs_.emplace_back(size)) x = static_cast<float>(pick(2047) - 1024) / 2048;
+    return inputs_.back().data();
+  }
+
+  View<const float> input(Index a, Index b, Index c) { return {input(a * b * c), {b * c, 0, c, 1}}; }
+  View<float> output(Index a, Index b, Index c) { return {output(a * b * c), {b * c, 0, c, 1}}; }
+
+  std::vector<float> results() const {
+    std::vector<float> all;
+    for (const std::vector<float>& part : outputs_) all.insert(all.end(), part.begin(), part.end());
+    return all;
+  }
+
+ private:
+  std::mt19937 random_;
+  std::vector<std::vector<float>> inputs_, outputs_;
+};
+
 std::vector<float> run_rowwise(const Kernel<float>& kernel, unsigned seed) {
   using rowwise::Kind;
-  std::mt19937 random(seed);
-  const auto pick = [&](Index most) { return 1 + static_cast<Index>(random()) % most; };
-  const Index groups = pick(2), rows = pick(seed % 8 ? 100 : 500), in = pick(20), width = 3 + pick(20);
-  std::vector<std::vector<float>> inputs, outputs;
-  const auto input = [&](Index size) {
-    for (float& x : inputs.emplace_back(size)) x = static_cast<float>(pick(2047) - 1024) / 2048;
-    return inputs.back().data();
-  };
-  const auto output = [&](Index size) { return outputs.emplace_back(size, NAN).data(); };
-
+  Buffers b(seed);
+  const Index groups = b.pick(2), rows = b.pick(seed % 8 ? 100 : 500), in = b.pick(20), width = 3 + b.pick(20);
   rowwise::Call<float> call = {groups, rows, {}, {}, {}, {}, {}, nullptr};
   const auto add = [&](Kind kind, Index out, Index skip) {
     rowwise::Step<float> step = {kind, call.steps.empty() ? in : call.steps.back().out, out, skip, 1, {}, {}, {}, {}};
     if (const Index size = groups * step.weight_size())
-      step.weight = input(size), step.weight_grad = output(size), step.bias = input(groups * out),
-      step.bias_grad = output(groups * out);
+      step.weight = b.input(size), step.weight_grad = b.output(size), step.bias = b.input(groups * out),
+      step.bias_grad = b.output(groups * out);
     call.steps.push_back(step);
   };
-  add(Kind::kLinear, width, 0), add(Kind::kNorm, width, 0), add(Kind::kGelu, width, 0);
-  add(Kind::kTransposedLinear, 32, 0), add(Kind::kGate, 16, 0), add(Kind::kLinear, width, 5);
+  add(Kind::kLinear, width, 0), add(Kind::kTransposedLinear, 32, 0), add(Kind::kGate, 16, 0), add(Kind::kLinear, width, 3);
   const auto bytes = static_cast<std::size_t>(groups * call.tiles() * call.saved_per_tile()) * sizeof(float);
   const std::unique_ptr<void, void (*)(void*)> saved(std::aligned_alloc(64, bytes), std::free);
   call.saved = static_cast<float*>(saved.get());
-  call.x = {input(groups * rows * in), {rows * in, 0, in, 1}};
-  call.y = {output(groups * rows * width), {rows * width, 0, width, 1}};
+  call.x = b.input(groups, rows, in), call.y = b.output(groups, rows, width);
   kernel.rowwise(call, 2);
-  call.y_grad = {input(groups * rows * width), {rows * width, 0, width, 1}};
-  call.x_grad = {output(groups * rows * in), {rows * in, 0, in, 1}};
+  call.y_grad = b.input(groups, rows, width), call.x_grad = b.output(groups, rows, in);
   kernel.rowwise(call, 2);
+  return b.results();
+}
 
-  std::vector<float> results;
-  for (const std::vector<float>& part : outputs) results.insert(results.end(), part.begin(), part.end());
-  return results;
+std::vector<float> run_stack(const Kernel<float>& kernel, unsigned seed) {
+  Buffers b(seed);
+  const Index batch = b.pick(20), heads = b.pick(2), depth = 4 + b.pick(13), width = heads * depth;
+  const Index count = b.pick(seed % 32 == 12 ? 30 : 6), context = b.pick(3) - 1, keys = count + context, columns = b.pick(5);
+  stack::Call<float> call = {};
+  call.attention.shape = {batch, heads, count, keys, depth, depth, columns};
+  for (Index n = b.pick(2); n > 0; --n)
+    call.blocks.push_back({{false, 0, 0, 0.5, 0.25, Gates(b.pick(3) - 1), true, n == 1, false, seed}, b.pick(40), 0.1, 0.1});
+  call.attention.additive_mask = {b.input(heads * keys), {0, keys, 0, 1}};
+  call.attention.paths = b.input(batch, keys, columns);
+  call.parameters = b.input(call.parameter_count());
+  call.tokens = b.input(batch, count, width), call.context = b.input(batch, context, width);
+  call.out = b.output(batch, count, width), call.paths_out = b.output(batch, count, columns);
+  call.penalty = b.output(batch, 1, 1);
+  if (!kernel.stack(call, 2)) std::abort();
+  call.out_grad = b.input(batch, count, width), call.paths_out_grad = b.input(batch, count, columns);
+  call.penalty_grad = b.input(batch, 1, 1), call.parameters_grad = b.output(call.parameter_count());
+  call.tokens_grad = b.output(batch, count, width), call.context_grad = b.output(batch, context, width);
+  if (!kernel.stack(call, 2)) std::abort();
+  return b.results();
 }
 
 // The Python tests hold the baseline against PyTorch.
-bool rowwise_agrees(const Kernel<float>& kernel, unsigned seed) {
-  const std::vector<float> found = run_rowwise(kernel, seed), expected = run_rowwise(baseline::kernel, seed);
-  for (std::size_t n = 0; n < found.size(); ++n)
-    if (!(std::abs(found[n] - expected[n]) <= 1e-4f * (1 + std::abs(expected[n]))))
-      return std::printf("%s, network %u: %g, not %g\n", kernel.name, seed, found[n], expected[n]), false;
+bool networks_agree(const Kernel<float>& kernel, unsigned seed) {
+  for (const auto run : {run_rowwise, run_stack}) {
+    const std::vector<float> found = run(kernel, seed), expected = run(baseline::kernel, seed);
+    for (std::size_t n = 0; n < found.size(); ++n)
+      if (!(std::abs(found[n] - expected[n]) <= 1e-4f * (1 + std::abs(expected[n]))))
+        return std::printf("%s, network %u: %g, not %g\n", kernel.name, seed, found[n], expected[n]), false;
+  }
   return true;
 }
 
@@ -179,7 +214,7 @@ int main(int count, char** arguments) {
   const unsigned calls = count > 1 ? static_cast<unsigned>(std::atoi(arguments[1])) : 1;
   for (const Kernel<float>* kernel : kernels) {
     for (unsigned seed = 0; seed < calls; ++seed)
-      if (!agrees(*kernel, seed) || (seed % 4 == 0 && !rowwise_agrees(*kernel, seed))) return 1;
+      if (!agrees(*kernel, seed) || (seed % 4 == 0 && !networks_agree(*kernel, seed))) return 1;
     std::printf("%s\n", kernel->name);
   }
 }

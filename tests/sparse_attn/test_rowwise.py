@@ -1,12 +1,8 @@
-import copy
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import nn
 
-from sparse_attn import SparseTransformer
 from sparse_attn.backends import rowwise
 from sparse_attn.backends.cpu import extension
 from sparse_attn.backends.rowwise import Step
@@ -16,23 +12,18 @@ def network(groups, n_in, width, hidden, bias=True, dtype=torch.float32):
     """Every kind of step, with nested skips."""
 
     def step(kind, n_in, n_out, skip=0):
-        shape = {
-            "linear": (groups, n_in, n_out),
-            "transposed": (groups, n_out, n_in),
-            "norm": (groups, n_out),
-        }[kind]
-        weight = torch.randn(shape) * (1 if kind == "norm" else n_in**-0.5)
+        shape = (groups, n_in, n_out) if kind == "linear" else (groups, n_out, n_in)
+        weight = torch.randn(shape) * n_in**-0.5
         parameters = [weight, torch.randn(groups * n_out)][: 1 + bias]
-        return Step(kind, n_out, skip, 1e-3, *(p.to(dtype).requires_grad_() for p in parameters))
+        return Step(kind, n_out, skip, 0.0, *(p.to(dtype).requires_grad_() for p in parameters))
 
     return [
         step("linear", n_in, width),
-        step("norm", width, width),
         step("transposed", width, hidden),
-        Step("gelu", hidden, 1),
+        step("linear", hidden, hidden, 1),
         step("linear", hidden, 32),
         Step("gate", 16, 0, 4.0),
-        step("transposed", 16, width, 6),
+        step("transposed", 16, width, 5),
     ]
 
 
@@ -77,9 +68,8 @@ def test_the_same_bits_on_any_number_of_threads_and_without_gradients(set_thread
 
 def test_extremes_and_nan():
     x = torch.tensor([-1e30, -30, -5, 0, 5, 30, 1e30, torch.nan]).expand(32, 8).T[None]
-    for step in (Step("gelu", 32), Step("gate", 16, 0, 1.0)):
-        found, expected = rowwise.apply(x, [step]), rowwise.reference(x, [step])
-        torch.testing.assert_close(found, expected, equal_nan=True)
+    steps = [Step("gate", 16, 0, 1.0)]
+    torch.testing.assert_close(rowwise.apply(x, steps), rowwise.reference(x, steps), equal_nan=True)
 
 
 def test_second_derivatives_and_vectorised_jacobians():
@@ -97,27 +87,14 @@ def test_second_derivatives_and_vectorised_jacobians():
 
 @pytest.mark.parametrize(
     "step",
-    [Step("linear", 4, 0, 0.0, torch.zeros(1, 2, 4)), Step("gelu", 5), Step("gelu", 3, 2), Step("swish", 3)],
+    [
+        Step("linear", 4, 0, 0.0, torch.zeros(1, 2, 4)),
+        Step("gate", 16),
+        Step("linear", 3, 2, 0.0, torch.zeros(1, 3, 3)),
+        Step("swish", 3),
+    ],
     ids=["weight", "width", "skip", "kind"],
 )
 def test_steps_that_do_not_fit_are_refused(step):
     with pytest.raises(ValueError, match=r"must be|do not fit|no step"):
         rowwise.apply(torch.zeros(1, 2, 3), [step])
-
-
-@pytest.mark.parametrize("context", [0, 2])
-def test_a_fused_stack_equals_one_whose_parts_have_hooks(context):
-    fused, calls, found = SparseTransformer(12, 2, 2), [], []
-    for parameter in fused.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    hooked, inputs = copy.deepcopy(fused), torch.randn(3, 5 + context, 12, requires_grad=True)
-    for module in hooked.modules():
-        if isinstance(module, nn.GELU):
-            module.register_forward_hook(lambda *_: calls.append(1))
-    for stack in (fused, hooked):
-        torch.manual_seed(1)
-        tokens, paths, penalty, _ = stack(inputs[:, :5], inputs[:, 5:] if context else None)
-        loss = tokens.mul_(2).square().mean() + paths / 100 + penalty.log()
-        found.append([loss, *torch.autograd.grad(loss, [inputs, *stack.parameters()])])
-    assert len(calls) == 2
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)

@@ -7,7 +7,7 @@
 
 namespace sparse_attn::rowwise {
 
-enum class Kind { kLinear, kTransposedLinear, kNorm, kGelu, kGate };
+enum class Kind { kLinear, kTransposedLinear, kGate };
 
 constexpr Index kTileRows = 96;
 constexpr Index kPadding = 16;  // Floats: a cache line, and the widest vector.
@@ -24,12 +24,12 @@ struct Step {
   Kind kind;
   Index in, out;
   Index skip;     // If not 0, the input of the last `skip` steps is added to the result.
-  Real constant;  // A norm's epsilon, or a gate's gain.
+  Real constant;  // A gate's gain.
   const Real *weight, *bias;
   Real *weight_grad, *bias_grad;
 
-  bool is_linear() const { return kind == Kind::kLinear || kind == Kind::kTransposedLinear; }
-  Index weight_size() const { return is_linear() ? in * out : kind == Kind::kNorm ? out : 0; }
+  bool is_linear() const { return kind != Kind::kGate; }
+  Index weight_size() const { return is_linear() ? in * out : 0; }
 };
 
 // Tensors are seen as [group, absent, row, column].

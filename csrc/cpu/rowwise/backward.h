@@ -50,16 +50,13 @@ class alignas(64) RowBackwardWorker {
  public:
   RowBackwardWorker(const RowCall& call, const ChunkShares& shares)
       : call_(call), shares_(shares), chunks_(call), values_(call.steps.size()) {
-    Index widest_norm = 0;
     for (const RowStep& step : call.steps) {
       grads_.push_back(panel_for(rowwise::kTileRows, step.in));
       weights_.push_back(panel_for(step.is_linear() ? step.out : 1, step.in));
       weight_grads_.push_back(panel_for(weight_rows(step), weight_width(step)));
       bias_grads_.push_back(panel_for(1, step.out));
-      if (step.kind == rowwise::Kind::kNorm) widest_norm = std::max(widest_norm, step.in);
     }
     grads_.push_back(panel_for(rowwise::kTileRows, call.steps.back().out));
-    unit_ = panel_for(rowwise::kTileRows, widest_norm);
   }
 
   bool finite() const { return true; }
@@ -100,24 +97,14 @@ class alignas(64) RowBackwardWorker {
     }
   }
 
-  // total[0, n] is set to, or grows by, the sum over the rows of term(row, n).
-  template <class Term>
-  static ALWAYS_INLINE void sum_rows(const Rows& total, Index count, Index width, bool accumulate, Term term) {
-    for (Index n = 0; n * kLanes < width; ++n) {
-      Vec sums[4] = {accumulate ? total(0, n) : Vec{}, {}, {}, {}};
-      Index i = 0;
-      for (; i + 4 <= count; i += 4)
-        for (int j = 0; j < 4; ++j) sums[j] += term(i + j, n);
-      for (; i < count; ++i) sums[0] += term(i, n);
-      total(0, n) = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    }
-  }
-
   void differentiate(std::size_t s, Index count, bool accumulate) {
     const RowStep& step = call_.steps[s];
     const Rows x = values_[s], dx = grads_[s], dy = grads_[s + 1], weight = weights_[s];
     const Index width = step.out, vectors = ceil_div(width, kLanes), in_vectors = ceil_div(step.in, kLanes);
-    if (step.bias) sum_rows(bias_grads_[s], count, width, accumulate, [&](Index i, Index n) { return dy(i, n); });
+    for (Index n = 0; step.bias && n < vectors; ++n) {
+      Vec& total = bias_grads_[s](0, n);
+      total = (accumulate ? total : Vec{}) + sum_of(count, [&](Index i) { return dy(i, n); });
+    }
     if (step.is_linear()) {
       if (step.kind == rowwise::Kind::kLinear)
         multiply(weight_grads_[s], entries(x).transposed(), dy, step.in, vectors, count, accumulate);
@@ -125,17 +112,6 @@ class alignas(64) RowBackwardWorker {
         multiply(weight_grads_[s], entries(dy).transposed(), x, width, in_vectors, count, accumulate);
       if (s == 0 && !call_.x_grad) return;
       multiply(dx, entries(dy), weight, count, in_vectors, width);
-    } else if (step.kind == rowwise::Kind::kNorm) {
-      const Rows unit = unit_;
-      standardise(x, count, width, step.constant, unit, scales_);
-      sum_rows(weight_grads_[s], count, width, accumulate, [&](Index i, Index n) { return dy(i, n) * unit(i, n); });
-      for_each_vector(count, width, [&](Index i, Index n) { dx(i, n) = dy(i, n) * weight(0, n); });
-      through_standardising(dx, count, width, unit, scales_);
-    } else if (step.kind == rowwise::Kind::kGelu) {
-      for_each_vector(count, width, [&](Index i, Index n) {
-        const Normal at = normal(x(i, n));
-        dx(i, n) = dy(i, n) * fma(x(i, n), at.density, at.below);
-      });
     } else {
       const Real gain = step.constant;
       for_each_vector(count, width, [&](Index i, Index n) {
@@ -156,8 +132,6 @@ class alignas(64) RowBackwardWorker {
   const Chunks chunks_;
   std::vector<Rows> values_;
   std::vector<Panel> grads_, weights_, weight_grads_, bias_grads_;  // The weights are [out, in].
-  Panel unit_{0, 0};
-  Real scales_[rowwise::kTileRows];
   Index packed_ = -1;
 };
 

@@ -10,8 +10,6 @@ inline Kind read_kind(py::handle name) {
   const auto text = name.cast<std::string>();
   if (text == "linear") return Kind::kLinear;
   if (text == "transposed") return Kind::kTransposedLinear;
-  if (text == "norm") return Kind::kNorm;
-  if (text == "gelu") return Kind::kGelu;
   if (text == "gate") return Kind::kGate;
   throw py::value_error("there is no step " + text);
 }
@@ -25,8 +23,7 @@ inline Call<float> read_plan(const py::sequence& plan, Index groups, Index rows,
     const Step<float> step = {read_kind(fields[0]), width,   fields[1].cast<Index>(), fields[2].cast<Index>(),
                               fields[3].cast<float>(), nullptr, nullptr, nullptr, nullptr};
     call.steps.push_back(step);
-    const bool fits = step.kind == Kind::kGate ? step.in == 2 * step.out && step.out % kPadding == 0
-                                               : step.out > 0 && (step.is_linear() || step.in == step.out);
+    const bool fits = step.out > 0 && (step.is_linear() || (step.in == 2 * step.out && step.out % kPadding == 0));
     const Index first = static_cast<Index>(call.steps.size()) - step.skip;
     if (!fits || step.skip < 0 || first < 0 || (step.skip && call.steps[static_cast<std::size_t>(first)].in != step.out))
       throw py::value_error("the widths of the steps do not fit");

@@ -1,8 +1,9 @@
 // Takes a tile of rows through every step while it is in the cache.
 #pragma once
 
+#include "../exp.h"
 #include "../parallel.h"
-#include "functions.h"
+#include "tile.h"
 
 namespace sparse_attn::TARGET {
 
@@ -70,7 +71,7 @@ class alignas(64) RowForwardWorker {
       if (step.kind == rowwise::Kind::kTransposedLinear)
         transpose_in(weight, step.in, step.out, weights_[s]);
       else
-        copy_in({weight, step.out, 1}, step.is_linear() ? step.in : 1, step.out, weights_[s]);
+        copy_in({weight, step.out, 1}, step.in, step.out, weights_[s]);
       if (step.bias)
         copy_in({step.bias + group * step.out, 0, 1}, 1, step.out, biases_[s]);
       else
@@ -85,11 +86,6 @@ class alignas(64) RowForwardWorker {
     if (step.is_linear()) {
       for_each_vector(count, width, [&](Index i, Index n) { y(i, n) = bias(0, n); });
       multiply(y, entries(x), weight, count, vectors, step.in, true);
-    } else if (step.kind == rowwise::Kind::kNorm) {
-      standardise(x, count, width, step.constant, y, scales_);
-      for_each_vector(count, width, [&](Index i, Index n) { y(i, n) = fma(y(i, n), weight(0, n), bias(0, n)); });
-    } else if (step.kind == rowwise::Kind::kGelu) {
-      for_each_vector(count, width, [&](Index i, Index n) { y(i, n) = x(i, n) * normal(x(i, n)).below; });
     } else {
       const Real gain = step.constant;
       for_each_vector(count, width, [&](Index i, Index n) { y(i, n) = x(i, n) * sigmoid(gain * x(i, vectors + n)); });
@@ -106,7 +102,6 @@ class alignas(64) RowForwardWorker {
   const Panel result_ = panel_for(rowwise::kTileRows, call_.steps.back().out);
   std::vector<Panel> weights_, biases_;
   std::vector<Rows> values_;  // Each step's input, and the result.
-  Real scales_[rowwise::kTileRows];
   Index packed_ = -1;
 };
 

@@ -28,33 +28,12 @@ inline void transpose_in(const Real* source, Index count, Index width, const Row
   }
 }
 
-inline void copy_out(const Rows& source, Index count, Index width, Real* target, Index stride) {
-  for (Index i = 0; i < count; ++i, target += stride) {
-    Index c = 0;
-    for (; c + kLanes <= width; c += kLanes) store(target + c, source(i, c / kLanes));
-    for (; c < width; ++c) target[c] = entries(source)(i, c);
-  }
-}
-
 // Calls visit(row, vector).
 template <class Visit>
 ALWAYS_INLINE void for_each_vector(Index count, Index width, Visit visit) {
   const Index vectors = ceil_div(width, kLanes);
   for (Index i = 0; i < count; ++i)
     for (Index n = 0; n < vectors; ++n) visit(i, n);
-}
-
-template <int Distance>
-struct Swap {
-  static constexpr int lane(int l) { return l ^ Distance; }
-};
-
-template <int Distance = kLanes / 2>
-ALWAYS_INLINE Vec sum_in_every_lane(Vec x) {
-  if constexpr (Distance == 0)
-    return x;
-  else
-    return sum_in_every_lane<Distance / 2>(x + shuffle<Swap<Distance>>(x, x));
 }
 
 }  // namespace sparse_attn::TARGET
