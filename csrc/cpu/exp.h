@@ -12,6 +12,9 @@ struct ExpPair {
   Vec up, down;
 };
 
+// 2^f for |f| <= 1/2, lowest power first: a minimax fit that is exact at 0.
+constexpr float kPowerOfTwo[] = {1.0f, 0.693146978f, 0.240222421f, 5.55073374e-2f, 9.67151265e-3f, 1.32647291e-3f};
+
 // For |x| <= 88. Where a result would fall below the smallest normal float, it is exactly 0.
 ALWAYS_INLINE ExpPair exp_pair(Vec x) {
   if constexpr (kFloat) {
@@ -19,9 +22,9 @@ ALWAYS_INLINE ExpPair exp_pair(Vec x) {
     const Vec log2e = splat(1.44269504f), rounder = splat(12582912.0f + 127.0f);
     const Vec rounded = fma(x, log2e, rounder);
     const Vec f = fma(x, log2e, rounder - rounded), square = f * f;
-    // 2^±f = even(f) ± f·odd(f): a minimax fit that is exact at 0.
-    const Vec even = fma(fma(splat(9.67151265e-3f), square, splat(0.240222421f)), square, splat(1.0f));
-    const Vec odd = fma(fma(splat(1.32647291e-3f), square, splat(5.55073374e-2f)), square, splat(0.693146978f));
+    // 2^±f = even(f) ± f·odd(f)
+    const Vec even = fma(fma(splat(kPowerOfTwo[4]), square, splat(kPowerOfTwo[2])), square, splat(kPowerOfTwo[0]));
+    const Vec odd = fma(fma(splat(kPowerOfTwo[5]), square, splat(kPowerOfTwo[3])), square, splat(kPowerOfTwo[1]));
     const Bits power = Bits(rounded) << 23;
     return {fma(f, odd, even) * Vec(power), fma(-f, odd, even) * Vec((254u << 23) - power)};
   } else {
@@ -32,7 +35,16 @@ ALWAYS_INLINE ExpPair exp_pair(Vec x) {
 }
 
 // For x <= 88, down to -infinity.
-ALWAYS_INLINE Vec exp(Vec x) { return exp_pair(kFloat ? max(splat(Real(-88)), x) : x).up; }
+ALWAYS_INLINE Vec exp(Vec x) {
+#if defined(X86) && VECTOR_BYTES == 64
+  const Vec power = x * 1.44269504f, f = _mm512_reduce_ps(power, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  Vec sum = splat(kPowerOfTwo[5]);
+  for (int n = 4; n >= 0; --n) sum = fma(sum, f, splat(kPowerOfTwo[n]));
+  return _mm512_scalef_ps(sum, power - f);
+#else
+  return exp_pair(kFloat ? max(splat(Real(-88)), x) : x).up;
+#endif
+}
 
 ALWAYS_INLINE Vec sigmoid(Vec x) { return divide(splat(Real(1)), 1 + exp_pair(clamp(x, 87)).down); }
 

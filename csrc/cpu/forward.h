@@ -62,31 +62,32 @@ class alignas(64) ForwardWorker {
     started_ = true;
   }
 
-  // Returns false, having done nothing, unless at least half of the work can be skipped.
+  // Returns false, having done nothing, unless the edges are few.
   bool attend_sparsely(KeyRange, const Bits*, Matrix<Vec>) { return false; }
   bool attend_sparsely(KeyRange keys, const Bits* edges, Matrix<const Real> values) {
-    const Options& options = call_.options;
-    if (!options.normalize_kept || dropout_.active() || values.column_stride != 1) return false;
-    std::uint32_t reached[Block::kMaxVectors];
-    int total = 0;
-    for (int n = 0; n < block_.vectors(); ++n)
-      if (2 * (total += __builtin_popcount(reached[n] = in_any_lane(edges[n]))) > keys.count * block_.vectors()) return false;
-    if (!started_) out_.zero(shape_.value_depth, block_.vectors());
+    if (!may_be_sparse_) return false;
+    Bits counts = {};
+    for (int n = 0; n < block_.vectors(); ++n) counts += popcount(edges[n]);
+    // Two limits, so that the output is not turned back and forth.
+    sum_by_edge(sum_in_every_lane(to_real(counts))[0] * (by_edge_ ? 10 : 20) <= Real(kKeysPerWord * kLanes * block_.vectors()));
+    if (!by_edge_) return false;
+    values = edge_sums_.padded(values, keys.count);
     for (int n = 0; n < block_.vectors(); ++n) {
       const Column weights = weights_.column(n);
       FiniteCheck check;  // An overflow may have dropped an edge.
       for (int j = 0; j < keys.count; ++j) check.see(weights[j]);
       finite_.see(check);
-      if (!reached[n]) continue;
-      const ReachedKeys some(reached[n]);
-      shrink_rows(n, softmax_[n].add(weights, mask_.additive(n), some, static_cast<Real>(options.scale), edges[n], finite_));
-      add_reached(out_.column(n), values, weights, some, shape_.value_depth);
+      const ReachedKeys reached(in_any_lane(edges[n]));
+      if (reached.count == 0) continue;
+      const Real scale = static_cast<Real>(call_.options.scale);
+      edge_sums_.add(n, edges[n], softmax_[n].add(weights, mask_.additive(n), reached, scale, edges[n], finite_), weights, values);
     }
     return true;
   }
 
-  void shrink_rows(int n, Vec factor) {
-    if (started_ && any(Bits(factor != 1))) scale_column(out_.column(n), shape_.value_depth, factor);
+  void sum_by_edge(bool wanted) {
+    if (wanted == by_edge_) return;
+    (by_edge_ = wanted) ? edge_sums_.take(out_, block_.vectors(), started_) : edge_sums_.give_back(out_, block_.vectors());
   }
 
   Bits find_edges(int n, KeyRange keys) {
@@ -104,8 +105,9 @@ class alignas(64) ForwardWorker {
   void weigh(int n, KeyRange keys, Bits edges) {
     const Options& options = call_.options;
     const Column weights = weights_.column(n);
-    shrink_rows(n, softmax_[n].add(weights, mask_.additive(n), EveryKey{keys.count}, static_cast<Real>(options.scale),
-                                   options.normalize_kept ? edges : mask_.allowed(n), finite_));
+    const Vec shrink = softmax_[n].add(weights, mask_.additive(n), EveryKey{keys.count}, static_cast<Real>(options.scale),
+                                       options.normalize_kept ? edges : mask_.allowed(n), finite_);
+    if (started_ && any(Bits(shrink != 1))) scale_column(out_.column(n), shape_.value_depth, shrink);
     if (dropout_.active())
       mask_column(weights, keys.count, edges & dropout_.survivors(block_.coordinates(n), keys), dropout_.factor());
     else if (!options.normalize_kept)
@@ -113,6 +115,7 @@ class alignas(64) ForwardWorker {
   }
 
   void finish_rows() {
+    sum_by_edge(false);
     if (!started_) out_.zero(shape_.value_depth, block_.vectors()), paths_.zero(shape_.path_columns, block_.vectors());
     for (int n = 0; n < block_.vectors(); ++n) {
       const Normalizer normalizer = softmax_[n].finish();
@@ -141,6 +144,10 @@ class alignas(64) ForwardWorker {
   const Panel weights_{kKeysPerWord, block_.max_vectors()};
   const Panel edges_{kKeysPerWord, block_.max_vectors()};
   const Panel keys_ = block_.key_panel(std::max({shape_.depth, shape_.value_depth, shape_.path_columns}));
+
+  const bool may_be_sparse_ = call_.options.normalize_kept && !dropout_.active() && shape_.keys > kKeysPerWord;
+  const EdgeSums edge_sums_{block_.max_vectors(), may_be_sparse_ ? shape_.value_depth : 0};
+  bool by_edge_ = false;  // Whether edge_sums_ holds the output, in the place of out_.
 
   Gate gate_;
   RunningSoftmax softmax_[Block::kMaxVectors];

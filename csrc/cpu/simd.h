@@ -1,7 +1,7 @@
 // The SIMD vocabulary, on GCC vector extensions.
 //
 // kernel.cpp is compiled once for each TARGET (a namespace), with that target's REAL and VECTOR_BYTES.
-// Intrinsics appear only here, where compilers do not find the instruction by themselves.
+// Intrinsics appear only here and in exp.h, where compilers do not find the instruction by themselves.
 #pragma once
 
 #include <cmath>
@@ -109,6 +109,12 @@ ALWAYS_INLINE Vec sqrt(Vec x) {
 }
 ALWAYS_INLINE Vec to_real(Bits x) { return __builtin_convertvector(Mask(x), Vec); }
 
+ALWAYS_INLINE Mask first_lanes(Index count) {
+  Mask lanes = {};
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes < static_cast<int>(count < kLanes ? count : kLanes);
+}
+
 // The 64-bit product of each lane's low 32 bits with `factor`.
 ALWAYS_INLINE Wide multiply_low(Wide x, std::uint32_t factor) {
 #if defined(X86)
@@ -204,7 +210,7 @@ class BitReader {
  public:
   explicit BitReader(Bits word) : word_(word) {}
   ALWAYS_INLINE Mask next() {
-    const Mask set = (word_ & bit_) == bit_;
+    const Mask set = VECTOR_BYTES == 64 ? (word_ & bit_) != 0 : (word_ & bit_) == bit_;  // Whichever is shorter.
     bit_ += bit_;
     return set;
   }

@@ -76,18 +76,37 @@ class TiledBlock {
     return {scratch.scalars().data, scratch.scalars().row_stride, 1};
   }
 
-  Matrix<Vec> by_row(const View<const Real>& view, Index width, const Panel& /*loaded*/, const Panel& scratch) const {
-    copy_in({view.row(batch_, head_, first_), view.stride[2], view.stride[3]}, count_, width, scratch);
+  // A single column, as that of a path vector, stays in the lanes. Spare lanes are cleared.
+  Matrix<Vec> by_row(const View<const Real>& view, Index width, const Panel& loaded, const Panel& scratch) const {
+    if (width == 1) {
+      for (int n = 0; n < vectors(); ++n) scratch(n, 0) = first_lanes(count_ - n * kLanes) ? loaded(0, n) : Vec{};
+    } else {
+      copy_in({view.row(batch_, head_, first_), view.stride[2], view.stride[3]}, count_, width, scratch);
+    }
     return scratch;
   }
 
   FiniteCheck add_to_keys(const View<Real>& view, KeyRange range, Index width, const Panel& pairs,
                           Matrix<Vec> by_row, const Panel& scratch, bool accumulate) const {
-    multiply(scratch, pairs.scalars(), by_row, range.count, ceil_div(width, kLanes), count_);
+    Real* const first = view.row(batch_, head_, range.first);
+    if (const Index next = ahead(view))
+      for (int j = 0; j < range.count; ++j) prefetch_row(first + j * view.stride[2], next, width);
     FiniteCheck check;
+    if (width % kLanes == 0 && view.stride[2] % kLanes == 0 && reinterpret_cast<std::uintptr_t>(first) % sizeof(Vec) == 0) {
+      const Matrix<Vec> target = {reinterpret_cast<Vec*>(first), view.stride[2] / kLanes, 1};
+      multiply(target, pairs.scalars(), by_row, range.count, width / kLanes, count_, accumulate);
+      for (int j = 0; j < range.count; ++j)
+        for (Index n = 0; n < width / kLanes; ++n) check.see(target(j, n));
+      return check;
+    }
+    if (width == 1) {
+      multiply(scratch, Matrix<Vec>(pairs), by_row, range.count, 1, vectors());
+      for (int j = 0; j < range.count; ++j) scratch(j, 0) = sum_in_every_lane(scratch(j, 0));
+    } else {
+      multiply(scratch, pairs.scalars(), by_row, range.count, ceil_div(width, kLanes), count_);
+    }
     for (int j = 0; j < range.count; ++j) {
-      Real* target = view.row(batch_, head_, range.first + j);
-      if (ahead(view)) prefetch_row(target, ahead(view), width);
+      Real* target = first + j * view.stride[2];
       const Real* source = &scratch.scalars()(j, 0);
       Index c = 0;
       for (; c + kLanes <= width; c += kLanes) {

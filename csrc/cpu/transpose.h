@@ -15,6 +15,13 @@ struct LaneRows {
   Index ahead;   // From a row to the one that the lane will probably want next, or 0.
 };
 
+// Consecutive rows of a panel of Reals.
+inline LaneRows<Real> rows_of(const Panel& panel, Index first) {
+  LaneRows<Real> lanes = {{}, 0, 1, 0};
+  for (int lane = 0; lane < kLanes; ++lane) lanes.row[lane] = &panel.scalars()(first + lane, 0);
+  return lanes;
+}
+
 // Small problems do little arithmetic for each byte, and the processor cannot guess their order of access.
 // So while a block moves a row, it asks for the matching row of the next block. That address may lie
 // outside the tensor, which is harmless for a prefetch.

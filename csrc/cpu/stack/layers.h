@@ -57,8 +57,7 @@ class Linear {
 
   // A weight's gradient sums over the lanes, so it needs the input as [token and lane, feature].
   __attribute__((noinline)) const Panel& by_row(const Tokens& x, const Panel& target) const {
-    LaneRows<Real> lanes = {{}, 0, 1, 0};
-    for (int lane = 0; lane < kLanes; ++lane) lanes.row[lane] = &target.scalars()(lane, 0);
+    LaneRows<Real> lanes = rows_of(target, 0);
     for (Index t = 0; t < tokens_; ++t, lanes.start += kLanes * target.scalars().row_stride)
       scatter(lanes, in_, x.column(t));
     return target;

@@ -55,8 +55,7 @@ class alignas(64) StackWorker {
       block->begin(group_, stream_, false, finite_);
       if (block != blocks_.back()) block->end(stream_);
     }
-    Mask real = {};
-    for (int lane = 0; lane < kLanes; ++lane) real[lane] = lane < problems ? -1 : 0;
+    const Mask real = first_lanes(problems);
     load_gradient(call_.out_grad, call_.width(), stream_.tokens, real);
     load_gradient(call_.paths_out_grad, shape_.path_columns, stream_.paths, real);
     const Vec penalty_grad = real ? gather_one<Vec>(group_.block().rows(call_.penalty_grad, 0), 0) * share_of_block_ : Vec{};
