@@ -14,11 +14,9 @@ from sparse_attn._layer import SparseCausalAttention
 from sparse_attn._masks import merge_masks
 from sparse_attn.backends import ops, stack
 
-_MOST_WEIGHTS = (
-    2**17
-)  # Of one block. Beyond it the matrix products are all that counts, and torch's are as fast.
-_LANES = 16
-_OVERHEAD = 2**26  # What a block's separate operations cost, in multiplications.
+_MOST_WEIGHTS = 2**16  # Of a block. Beyond it the matrix products are all that counts.
+# The kernel fills up its vectors with spare problems. They may cost a block this many multiplications.
+_LANES, _MOST_WASTED = 16, 2**22
 _STOCK = (
     Block,
     nn.LayerNorm,
@@ -52,7 +50,7 @@ def run_fused(
     if not (all(weights) and ops.unobserved(attn_mask, key_padding, *inputs)):
         return None
     size = width * (4 * width + 2 * max(len(block[9]) for block in weights))
-    if size > _MOST_WEIGHTS or (-batch % _LANES) * sources * size > _OVERHEAD:
+    if size > _MOST_WEIGHTS or (-batch % _LANES) * sources * size > _MOST_WASTED:
         return None
     if not all(x is None or (x.is_cpu and x.dtype == torch.float32) for x in inputs):
         return None

@@ -1,7 +1,8 @@
 """A whole stack of pre-norm blocks on a few tokens, as one call of a CPU kernel.
 
-There the operations around the attention cost far more than their arithmetic. `reference` is the definition. It
-also takes over where the kernel stops: at an overflow, a vectorised Jacobian or a second derivative.
+There the operations around the attention cost far more than their arithmetic. `reference` is the
+definition. It also takes over where the kernel stops: at an overflow, a vectorised Jacobian or a second
+derivative.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from sparse_attn.backends.cpu import extension
 
 MOST_TOKENS = 32
 PARAMETERS_PER_BLOCK = 13
+_GRADIENTS = [f"{name}_grad" for name in ("out", "paths_out", "penalty", "tokens", "context", "parameters")]
 
 Results = tuple[
     Tensor, Tensor, Tensor
@@ -45,23 +47,23 @@ class Plan(NamedTuple):
 
 
 def apply(plan: Plan, tokens: Tensor, context: Tensor | None, parameters: Sequence[Tensor]) -> Results:
-    """A block's parameters are a weight and a bias for each of its six layers in turn, and then `gate_bias` [H]."""
+    """A block's parameters are the weight and bias of each of its six layers, and then `gate_bias` [H]."""
     out, paths, penalty, finite = _Fused.apply(plan, tokens, context, *parameters)
     return (out, paths, penalty) if finite else reference(plan, tokens, context, parameters)
 
 
 def reference(plan: Plan, tokens: Tensor, context: Tensor | None, parameters: Sequence[Tensor]) -> Results:
     (_, count, width), paths, penalties = tokens.shape, plan.paths, []
-    for n, (options, seed, _, *epsilons) in enumerate(plan.blocks):
+    for n, (options, seed, _, first_epsilon, second_epsilon) in enumerate(plan.blocks):
         *layers, gate_bias = parameters[n * PARAMETERS_PER_BLOCK : (n + 1) * PARAMETERS_PER_BLOCK]
         first_norm, project, merge, second_norm, expand, reduce = zip(layers[::2], layers[1::2], strict=True)
         sources = tokens if context is None else torch.cat([tokens, context], 1)
-        projected = F.linear(F.layer_norm(sources, [width], *first_norm, epsilons[0]), *project)
+        projected = F.linear(F.layer_norm(sources, [width], *first_norm, first_epsilon), *project)
         q, k, v = projected.unflatten(2, (3, plan.heads, -1)).permute(2, 0, 3, 1, 4)
         rest = gate_bias, plan.attn_mask, plan.query_mask, torch.tensor(seed, device=q.device)
         result: Any = attend("auto", Operands(q[:, :, :count], k, v, paths, *rest), options)
         tokens = tokens + F.linear(result.out.transpose(1, 2).flatten(2), *merge)
-        hidden = F.gelu(F.linear(F.layer_norm(tokens, [width], *second_norm, epsilons[1]), *expand))
+        hidden = F.gelu(F.linear(F.layer_norm(tokens, [width], *second_norm, second_epsilon), *expand))
         tokens = tokens + F.linear(hidden, *reduce)
         paths = paths + F.pad(result.paths, (0, 0, 0, sources.shape[1] - count))
         penalties.append(result.logit_penalty / len(plan.blocks))
@@ -95,8 +97,7 @@ class _Fused(torch.autograd.Function):
         upstream = upstream[:3]
         if ops.is_plain_backward(*upstream):
             grads = [x if x is None else x.new_empty(x.shape) for x in (tokens, context, flat)]
-            tensors = dict(zip(("out_grad", "paths_out_grad", "penalty_grad"), upstream, strict=True))
-            tensors.update(tokens_grad=grads[0], context_grad=grads[1], parameters_grad=grads[2])
+            tensors = dict(zip(_GRADIENTS, [*upstream, *grads], strict=True))
             if _launch(ctx.plan, tokens=tokens, context=context, parameters=flat, **tensors):
                 return None, *grads[:2], *_unflatten_dense_tensors(grads[2], parameters)
         return None, *ops.differentiate(

@@ -140,12 +140,14 @@ def test_more_than_two_billion_pairs():
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("depth", [3, 37])
-def test_skipping_keys_without_edges_changes_no_bit(kernel, depth):
+@pytest.mark.parametrize("depth", [3, 37, 112])
+@pytest.mark.parametrize("dense_keys", [slice(0), slice(64, 128)], ids=["sparse", "sparse, dense, sparse"])
+def test_skipping_keys_without_edges_changes_no_bit(kernel, depth, dense_keys):
     """With dropout nothing is skipped, and this much of it drops nothing."""
     q, k, v = torch.randn(3, 1, 2, 200, depth)
+    k[:, :, dense_keys] *= 10
     options = {"gates": "threshold", "gate_bias": -2.4 * depth**0.5, "return_edges": True, "backend": kernel}
     sparse = sparse_attention(q, k, v, **options)
     dense = sparse_attention(q, k, v, **options, dropout_p=1e-30, seed=0)
-    assert 0.002 < sparse.edges.float().mean() < 0.03
+    assert 0.002 < sparse.edges[..., 128:].float().mean() < 0.03
     assert torch.equal(sparse.out, dense.out)

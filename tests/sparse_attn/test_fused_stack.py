@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from sparse_attn import SparseTransformer
+from sparse_attn import SparseTransformer, _fusion
 from sparse_attn.backends import stack as kernel
 from sparse_attn.backends.cpu import extension
 
@@ -41,6 +41,7 @@ def results(stack, x, count=None, **arguments):
 @pytest.mark.parametrize("seed", range(24))
 def test_it_is_as_accurate_as_the_blocks(instruction_set, monkeypatch, seed):
     monkeypatch.setattr(extension, "instruction_set", instruction_set)
+    monkeypatch.setattr(_fusion, "_MOST_WASTED", 2**40)
     pick, calls = random.Random(seed).choice, []
     monkeypatch.setattr(kernel, "reference", lambda *_: pytest.fail("the kernel gave up"))
     monkeypatch.setattr(kernel, "apply", lambda *call, apply=kernel.apply: calls.append(1) or apply(*call))
