@@ -46,21 +46,24 @@ def on_threads(count: int, step: Step) -> Step:
 
 def ratios() -> Iterator[list[str]]:
     yield compare("A step of a 4-layer encoder", in_turns(encoder_steps(), 8), "converted", "stock")
-    times = in_turns({name: on_threads(1, step) for name, step in spartan_steps().items()}, 6, calls=20)
+    times = in_turns({name: on_threads(1, step) for name, step in spartan_steps().items()}, 15, calls=20)
     for baseline in ("eager", "compiled"):
         yield compare("A step of SPARTAN, one thread", times, baseline, "fused")
     times = in_turns({"causal": attention_step(_LONG, True), "full": attention_step(_LONG)})
     yield compare("2,048 tokens", times, "causal", "full")
-    for shape in (_LONG, (1, 1, 2048, 64), (2048, 1, 11, 32)):
-        times = in_turns({f"{n} thread{'s' * (n > 1)}": on_threads(n, attention_step(shape)) for n in (1, 2)})
-        yield compare(", ".join(map(str, shape)), times, "1 thread", "2 threads")
+    shapes = (_LONG, (1, 1, 2048, 64), (2048, 1, 11, 32))
+    scaled = {", ".join(map(str, shape)): attention_step(shape) for shape in shapes}
+    scaled["torch.mm, for comparison"] = functools.partial(torch.mm, *torch.randn(2, 1536, 1536))
+    for label, step in scaled.items():
+        times = in_turns({"1 thread": on_threads(1, step), "2 threads": on_threads(2, step)}, 6)
+        yield compare(label, times, *times)
     q, k, v, _ = (x.detach() for x in make_inputs(_LONG))
     infer = functools.partial(sparse_attention, q, k, v, gates="threshold", penalty=False)
     steps = {
         "all edges": functools.partial(infer, gate_bias=15.0),
         "2% of them": functools.partial(infer, gate_bias=-2.06),
     }
-    yield compare("Inference on 2,048 tokens", in_turns(steps), *steps)
+    yield compare("Inference on 2,048 tokens", in_turns(steps, 4), *steps)
 
 
 def curve(shapes: list[Shape]) -> list[str]:

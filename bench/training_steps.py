@@ -70,7 +70,7 @@ def _spartan_step(name: str) -> Step:
         )
         return other + 1e-3 * prediction.path_loss
 
-    objective = torch.compile(loss, dynamic=False) if name == "compiled" else loss
+    objective = torch.compile(loss, dynamic=False, fullgraph=True) if name == "compiled" else loss
 
     def step() -> None:
         with ExitStack() as patches:

@@ -109,6 +109,6 @@ def build_extension(
         compiler=compiler,
         targets=targets,
         flags=[*openmp_flags(compiler), *shlex.split(os.environ.get("CXXFLAGS", "")), *flags],
-        main_flags=["-O2", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_paths()["include"]],
+        main_flags=["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_paths()["include"]],
         link_flags=[*shared, *shlex.split(os.environ.get("LDFLAGS", ""))],
     )

@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 import subprocess
 from pathlib import Path
 
@@ -23,23 +22,26 @@ def run(program, **variables):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
 
 
-def test_nvcc_builds_it_without_warnings_or_spills(root, tmp_path, lacking):
-    builder = runpy.run_path(root / "csrc" / "build_cuda.py")
-    if not builder["find_nvcc"]():
-        lacking("nvcc is not installed")
-    log = builder["build_library"](
-        tmp_path / "cuda.so", ["-Xptxas=-v", "-Werror=all-warnings", "-Xcompiler=-Werror"]
+@pytest.fixture
+def built(root, lacking):
+    """.ci/run has it built with warnings as errors."""
+    return next((root / "sparse_attn").glob("_cuda*.so"), None) or lacking(
+        "pip did not build the CUDA kernel"
     )
-    assert sorted(re.findall(r"for '(sm_\d+)'", log)) == ["sm_80"] * 6 + ["sm_90"] * 6
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}
-    assert b"does not match" in library.load(str(tmp_path / "cuda.so"))(b"", 0, 0, 0, None)
+
+
+def test_pip_built_it_without_spills(built):
+    inspector = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
+    usage = subprocess.check_output([inspector, "-res-usage", built], text=True)
+    assert {"sm_80", "sm_90"} == set(re.findall(r"arch = (sm_\d+)", usage))
+    assert re.findall(r"STACK:(\d+)", usage) == ["0"] * 12
+    assert b"does not match" in library.load(str(built))(b"", 0, 0, 0, None)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it is about a machine without a GPU")
-def test_pip_built_it_and_a_failed_launch_is_reported(root, lacking):
+def test_a_failed_launch_is_reported(built):
     from sparse_attn.backends.cuda.launch import _CALL
 
-    built = next((root / "sparse_attn").glob("_cuda*.so"), None) or lacking("pip did not find nvcc")
     call = _CALL.pack(*[1] * 7, *_CALL.unpack(bytes(_CALL.size))[7:])
     assert re.search(rb"driver|device", library.load(str(built))(call, _CALL.size, 0, 0, None))
 

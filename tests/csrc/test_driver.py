@@ -25,7 +25,13 @@ def build(builder, tmp_path):
         source, program = Path(__file__).with_name("driver.cpp"), tmp_path / "driver"
         flags = [*builder["openmp_flags"](compiler), "-Werror", *flags]
         builder["link_kernel"](
-            source, program, tmp_path / "build", compiler=compiler, targets=targets, flags=flags
+            source,
+            program,
+            tmp_path / "build",
+            compiler=compiler,
+            targets=targets,
+            flags=flags,
+            main_flags=["-O0"],
         )
         return program
 
@@ -52,7 +58,8 @@ def test_address_and_undefined_behaviour_sanitizers(builder, build):
         )
     if INSTRUCTION_SETS[0] == "avx512":  # The narrowest and the widest stand for the one between.
         targets["avx2"] = [*targets["avx2"], "-O0", "-fno-sanitize=all"]
-    sanitizers = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    targets["float64"] = [*targets["float64"], "-O0", "-fno-sanitize=all"]  # It is the baseline's code.
+    sanitizers = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     program = build(builder["find_compiler"](), targets, *sanitizers)
     assert kernels_that_pass(program, "96", *wide) == ["avx512"] * len(wide) + INSTRUCTION_SETS
 
@@ -69,5 +76,6 @@ def test_older_processors_get_an_instruction_set_that_they_have(builder, build, 
 @x86_only
 def test_neon(builder, build, tool):
     emulator, compiler = tool("qemu-aarch64"), tool("aarch64-linux-gnu-g++")
-    program = build([compiler], builder["PORTABLE_TARGETS"])
+    targets = builder["PORTABLE_TARGETS"]
+    program = build([compiler], {**targets, "float64": [*targets["float64"], "-Og"]})
     assert kernels_that_pass(emulator, "-L", "/usr/aarch64-linux-gnu", program, "24") == ["baseline"]

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 
@@ -21,12 +22,14 @@ def learn(root, tmp_path):
         ("a,b\n" + "1,2\n2,1\n" * 3, "has 6 frames, and each needs 8"),
     ],
 )
-def test_a_bad_file_gives_its_cause_and_no_traceback(learn, tmp_path, text, message):
+def test_a_bad_file_gives_its_cause_and_no_traceback(root, tmp_path, monkeypatch, text, message):
     if text:
         (tmp_path / "x.csv").write_text(text)
-    done = learn("x.csv")
-    assert done.returncode == 1
-    assert re.match(f"Cannot use x.csv: .*{message}", done.stderr.splitlines()[-1])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(root / "examples")
+    monkeypatch.setattr(sys, "argv", ["learn_graph.py", "x.csv"])
+    with pytest.raises(SystemExit, match=f"^Cannot use x.csv: .*{message}"):
+        runpy.run_path(root / "examples" / "learn_graph.py", run_name="__main__")
 
 
 @pytest.mark.slow
