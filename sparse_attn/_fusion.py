@@ -1,11 +1,10 @@
 """Decides whether a stack's blocks can run as one kernel, and hands them to it."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
 
 from sparse_attn import _checks as checks
 from sparse_attn._block import Block
@@ -17,20 +16,22 @@ from sparse_attn.backends import ops, stack
 _MOST_WEIGHTS = 2**16  # Of a block. Beyond it the matrix products are all that counts.
 # The kernel fills up its vectors with spare problems. They may cost a block this many multiplications.
 _LANES, _MOST_WASTED = 16, 2**22
-_STOCK = (
-    Block,
-    nn.LayerNorm,
-    SparseCausalAttention,
-    nn.Sequential,
-    nn.LayerNorm,
-    nn.Linear,
-    nn.GELU,
-    nn.Linear,
-)
+_BLOCK = (Block, nn.LayerNorm, SparseCausalAttention, nn.Sequential)
+_FEEDFORWARD = (nn.LayerNorm, nn.Linear, nn.GELU, nn.Linear)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
+_OVERRIDES = ("forward", "attend", "_recorder")
+
+
+class _StockBlock(NamedTuple):
+    attention: SparseCausalAttention
+    weights: list[Tensor]  # In the kernel's order.
+    hidden: int
+    epsilons: tuple[float, float]
 
 
 def run_fused(
-    blocks: nn.ModuleList,
+    modules: nn.ModuleList,
     tokens: Tensor,
     context: Tensor | None,
     paths: Tensor,
@@ -39,22 +40,17 @@ def run_fused(
 ) -> stack.Results | None:
     """Returns None, having drawn nothing, if the blocks must be called one by one."""
     (batch, count, width), sources = tokens.shape, paths.shape[1]
-    if not ops.can_fuse(tokens) or sources > stack.MOST_TOKENS or _has_global_hooks():
+    if not ops.can_fuse(tokens) or sources > stack.MOST_TOKENS:
         return None
-    parts = [_stock_parts(block) for block in blocks]
-    if not parts or not all(parts):
+    blocks = [block for module in modules if (block := _as_stock(module, width))]
+    if len(blocks) < len(modules) or len({block.attention.num_heads for block in blocks}) != 1:
         return None
-    heads = parts[0][2].num_heads
-    weights = [_weights(block, width, heads) for block in parts]
-    inputs = [context, *(weight for block in weights for weight in block)]
-    if not (all(weights) and ops.unobserved(attn_mask, key_padding, *inputs)):
-        return None
-    size = width * (4 * width + 2 * max(len(block[9]) for block in weights))
+    size = width * (4 * width + 2 * max(block.hidden for block in blocks))
     if size > _MOST_WEIGHTS or (-batch % _LANES) * sources * size > _MOST_WASTED:
         return None
-    if not all(x is None or (x.is_cpu and x.dtype == torch.float32) for x in inputs):
+    if not (_are_plain(context) and ops.unobserved(attn_mask, key_padding)):
         return None
-    mask = None
+    heads, mask = blocks[0].attention.num_heads, None
     if attn_mask is not None or key_padding is not None:
         mask = merge_masks(attn_mask, key_padding, tokens[:, None].expand(-1, heads, -1, -1), sources)
         if mask is None or mask.requires_grad:
@@ -62,72 +58,64 @@ def run_fused(
         mask = mask if mask.dtype == torch.bool else mask.float()
 
     settings, parameters = [], []
-    for (_, first_norm, attention, _, second_norm, *_), block in zip(parts, weights, strict=True):
-        options = attention._gated(
-            Options(scale=(width // heads) ** -0.5, add_zero_attn=bool(attention.add_zero_attn))
-        )
+    for attention, weights, hidden, epsilons in blocks:
+        dense = Options(scale=attention.head_dim**-0.5, add_zero_attn=bool(attention.add_zero_attn))
+        options = attention._gated(dense)
         seed = int(attention._draw_seed(tokens.device)) if options.gates == "sample" else 0
-        settings.append(stack.Settings(options, seed, len(block[9]), first_norm.eps, second_norm.eps))
+        settings.append(stack.Settings(options, seed, hidden, *epsilons))
         # A copy, since the buffer may be annealed in place before backward runs.
         gate_bias = checks.check_gate_bias(attention.gate_bias, heads, tokens.device, tokens.dtype).clone()
-        parameters += [*block, gate_bias]
+        parameters += [*weights, gate_bias]
     query_mask = None if key_padding is None else ~key_padding[:, :count]
     return stack.apply(stack.Plan(heads, settings, paths, mask, query_mask), tokens, context, parameters)
 
 
-def _has_global_hooks() -> bool:
-    return bool(
-        hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-    )
-
-
-def _stock_parts(block: nn.Module) -> list[Any]:
-    """Empty if a part was replaced or has a hook, since the kernel does not call the parts."""
+def _as_stock(block: nn.Module, width: int) -> _StockBlock | None:
+    """None if a part was replaced or is watched, since the kernel does not call the parts."""
     parts: list[Any] = [block, *block._modules.values()]
     parts += parts[-1]._modules.values()
-    if tuple(map(type, parts)) != _STOCK or parts[6].approximate != "none":
-        return []
-    parts.append(parts[2]._modules["out_proj"])
-    if type(parts[-1]).forward is not nn.Linear.forward:
-        return []
-    for part in map(vars, parts):
-        if "forward" in part or "attend" in part or "_recorder" in part or "_compiled_call_impl" in part:
-            return []
-        if (
-            part["_forward_hooks"]
-            or part["_forward_pre_hooks"]
-            or part["_backward_hooks"]
-            or part["_backward_pre_hooks"]
-        ):
-            return []
-    return parts
+    if tuple(map(type, parts)) != _BLOCK + _FEEDFORWARD:
+        return None
+    _, first_norm, attention, _, second_norm, expand, activation, reduce = parts
+    merge = attention.out_proj
+    if type(merge).forward is not nn.Linear.forward or activation.approximate != "none":
+        return None
+    if _are_watched([*parts, merge]) or not _is_served(attention, block.training):
+        return None
+
+    weights = [first_norm.weight, first_norm.bias, attention.in_proj_weight, attention.in_proj_bias]
+    weights += [
+        m._parameters.get(n) for m in (merge, second_norm, expand, reduce) for n in ("weight", "bias")
+    ]
+    e, h = width, expand.out_features
+    shapes = [(e,), (e,), (3 * e, e), (3 * e,), (e, e), (e,), (e,), (e,), (h, e), (h,), (e, h), (e,)]
+    if not h or [w if w is None else w.shape for w in weights] != shapes or not _are_plain(*weights):
+        return None
+    return _StockBlock(attention, weights, h, (first_norm.eps, second_norm.eps))
 
 
-def _weights(parts: list[Any], width: int, heads: int) -> list[Tensor]:
-    """In the kernel's order. Empty if the block has a setting or a shape that the kernel does not serve."""
-    block, first_norm, attention, _, second_norm, expand, _, reduce, merge = parts
-    served = (
+def _are_watched(modules: list[nn.Module]) -> bool:
+    if any(map(vars(nn.modules.module).get, _GLOBAL_HOOKS)):
+        return True
+    return any(any(map(vars(module).get, _HOOKS + _OVERRIDES)) for module in modules)
+
+
+def _is_served(attention: SparseCausalAttention, training: bool) -> bool:
+    """Bad settings are left for the operator to refuse."""
+    return (
         attention.backend in ("auto", "cpu")
-        and (attention.num_heads, attention.batch_first, attention.bias_k) == (heads, True, None)
-        and not (attention.dropout and (block.training or attention.training))
+        and attention.batch_first
+        and attention.bias_k is None
+        and not (attention.dropout and (training or attention.training))
         and attention.gates in (None, *checks.GATES)
         and attention.normalize in checks.NORMALIZATIONS
         and isinstance(attention.gate_scale, float)
         and math.isfinite(attention.gate_scale)
         and ops.unobserved(attention.gate_bias)
     )
-    weights = [
-        layer._parameters.get(prefix + name)
-        for layer, prefix in zip(
-            (first_norm, attention, merge, second_norm, expand, reduce),
-            ("", "in_proj_", "", "", "", ""),
-            strict=True,
-        )
-        for name in ("weight", "bias")
-    ]
-    e, h = width, expand.out_features
-    shapes = [(e,), (e,), (3 * e, e), (3 * e,), (e, e), (e,), (e,), (e,), (h, e), (h,), (e, h), (e,)]
-    return weights if served and h and [w if w is None else w.shape for w in weights] == shapes else []
+
+
+def _are_plain(*tensors: Tensor | None) -> bool:
+    return ops.unobserved(*tensors) and all(
+        x is None or (x.is_cpu and x.dtype == torch.float32) for x in tensors
+    )

@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from sparse_attn import SparseTransformer, _fusion
 from sparse_attn.backends import stack as kernel
@@ -161,3 +162,20 @@ def test_bad_settings_are_refused_by_name(name, value, gates):
     setattr(stack.blocks[1].attention, name, value)
     with pytest.raises(ValueError, match=f"^{name} "):
         stack(torch.randn(2, 3, 12))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_accumulation_and_frozen_or_shared_blocks(reentrant):
+    stack, x, found = make(layers=3), torch.randn(4, 3, 12, requires_grad=True), []
+    stack.blocks[2] = stack.blocks[1]
+    stack.blocks[0].feedforward.requires_grad_(False)
+    assert is_fused(stack, x)
+    for model in (stack, unfused(stack)):
+        torch.manual_seed(1)
+        for step in range(3):
+            if step == 1:
+                model.zero_grad(set_to_none=False)
+            parts = checkpoint(lambda x, model=model: model(x)[:3], x, use_reentrant=reentrant)
+            sum(part.square().mean().log() for part in parts).backward()
+        found.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
