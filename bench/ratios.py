@@ -4,6 +4,7 @@ import functools
 import subprocess
 import sys
 from collections.abc import Iterator
+from statistics import median
 
 import torch
 
@@ -18,9 +19,9 @@ _LONG: Shape = (1, 4, 2048, 64)
 _IMPORT = "import time, torch; t = time.perf_counter(); import sparse_attn; print(time.perf_counter() - t)"
 
 
-def compare(label: str, times: dict[str, float], first: str, second: str) -> list[str]:
-    cells = (f"{name} {milliseconds(times[name])}" for name in (first, second))
-    return [label, *cells, f"{times[first] / times[second]:.2f}"]
+def compare(label: str, times: dict[str, list[float]], first: str, second: str) -> list[str]:
+    cells = (f"{name} {milliseconds(median(times[name]))}" for name in (first, second))
+    return [label, *cells, f"{median(a / b for a, b in zip(times[first], times[second], strict=True)):.2f}"]
 
 
 def attention_step(shape: Shape, causal: bool = False) -> Step:
@@ -49,7 +50,7 @@ def ratios() -> Iterator[list[str]]:
     times = in_turns({name: on_threads(1, step) for name, step in spartan_steps().items()}, 15, calls=20)
     for baseline in ("eager", "compiled"):
         yield compare("A step of SPARTAN, one thread", times, baseline, "fused")
-    times = in_turns({"causal": attention_step(_LONG, True), "full": attention_step(_LONG)})
+    times = in_turns({"causal": attention_step(_LONG, True), "full": attention_step(_LONG)}, 4)
     yield compare("2,048 tokens", times, "causal", "full")
     shapes = (_LONG, (1, 1, 2048, 64), (2048, 1, 11, 32))
     scaled = {", ".join(map(str, shape)): attention_step(shape) for shape in shapes}
@@ -73,7 +74,7 @@ def curve(shapes: list[Shape]) -> list[str]:
         times = in_turns(
             {name: make_step(CONTENDERS[name](), inputs, "both") for name in ("fused", "eager", "SDPA")}, 0.3
         )
-        rows.append([", ".join(map(str, shape)), *map(milliseconds, times.values())])
+        rows.append([", ".join(map(str, shape)), *(milliseconds(median(each)) for each in times.values())])
     return table(["B, H, N, D", "fused", "eager", "SDPA"], rows)
 
 
@@ -82,12 +83,13 @@ def start_up() -> str:
         return subprocess.check_output([sys.executable, *words])
 
     added = min(float(python("-c", _IMPORT)) for _ in range(3))
-    helped = in_turns({"help": lambda: python("-m", "crl", "--help")}, 0)["help"]
+    helped = median(in_turns({"help": lambda: python("-m", "crl", "--help")})["help"])
     return f"`import sparse_attn` adds {1e3 * added:.0f} ms, and `crl --help` takes {1e3 * helped:.0f} ms."
 
 
 def main() -> None:
-    print(machine(), "", "Median milliseconds, forward and backward unless it says inference.", "", sep="\n")
+    print(machine(), "", "Median milliseconds, forward and backward unless it says inference.", sep="\n")
+    print("The last column is the median ratio within a turn.\n")
     print(
         *table(["case", "first", "second", "first / second"], list(ratios())),
         "",
