@@ -11,7 +11,7 @@ from crl.parameters.estimator import ParameterVAE
 from crl.reproduce.scoring import score
 from crl.systems import simulate
 
-_SETTINGS: dict[str, Any] = {"max_steps": 1000}
+_SETTINGS: dict[str, Any] = {"max_steps": 700}
 _STORY = """\
 A particle on a spring that is slack near the origin. Each trajectory has its own stiffness k and
 dampings c_x and c_y. The model sees x, y, vx and vy, and is told only that there are three constants."""
