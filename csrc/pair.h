@@ -14,17 +14,17 @@ constexpr Real kKneeValue = Real(485165195.40979028), kKneeSlope = Real(48516519
 ALWAYS_INLINE Vec uniform_from(Bits word) { return to_real(word >> 8 | 1) * Real(0x1p-24); }
 
 // u < σ(g) is u · (1 + e^-g) < 1. A NaN keeps its edge, so that it reaches the output.
-ALWAYS_INLINE Mask is_dropped(Vec uniform, ExpPair gate) { return fma(uniform, gate.down, uniform) >= 1; }
+ALWAYS_INLINE Mask is_dropped(Vec uniform, const ExpPair& gate) { return fma(uniform, gate.down, uniform) >= 1; }
 
 // dL/dg from dL/dA, with σ'(g) = 1 / (e^g + 2 + e^-g).
-ALWAYS_INLINE Vec through_gate(Vec edge_grad, ExpPair gate) { return divide(edge_grad, gate.up + gate.down + 2); }
+ALWAYS_INLINE Vec through_gate(Vec edge_grad, const ExpPair& gate) { return divide(edge_grad, gate.up + gate.down + 2); }
 
-ALWAYS_INLINE Vec penalty_term(Vec logit, ExpPair e) {
+ALWAYS_INLINE Vec penalty_term(Vec logit, const ExpPair& e) {
   const Vec beyond = max(Vec{}, abs(logit) - Real(kPenaltyKnee));
   return fma(beyond, splat(kKneeSlope), min(splat(kKneeValue), e.up + e.down));
 }
 
-ALWAYS_INLINE Vec penalty_slope(ExpPair e) { return clamp(e.up - e.down, kKneeSlope); }
+ALWAYS_INLINE Vec penalty_slope(const ExpPair& e) { return clamp(e.up - e.down, kKneeSlope); }
 
 // A dropped key may score far above the shift. At e^60, its r is 1 all the same.
 ALWAYS_INLINE Vec log_weight(Vec score, Vec shift) { return min(splat(Real(60)), score - shift); }

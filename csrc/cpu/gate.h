@@ -89,7 +89,7 @@ class Gate {
     for (int j = 0; j < count; ++j) exps[j] = exp_pair(exps[j].up);
   }
 
-  ALWAYS_INLINE ExpPair gate_exp(Vec logit, ExpPair logit_exp) const {
+  ALWAYS_INLINE ExpPair gate_exp(Vec logit, const ExpPair& logit_exp) const {
     const ExpPair shared = {logit_exp.up * bias_exp_.up, logit_exp.down * bias_exp_.down};
     if (__builtin_expect(!any_large_bias_, 1)) return shared;
     const ExpPair own = exp_pair(clamp(logit + bias_, kLogitLimit));

@@ -152,7 +152,7 @@ ALWAYS_INLINE Bits popcount(Bits x) {
 template <class Pick, class V, std::size_t... Lane>
 ALWAYS_INLINE V shuffle(V a, V b, std::index_sequence<Lane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, Pick::lane(Lane)...);
+  return __builtin_shufflevector(a, b, Pick::lane(Lane) % (2 * kLanes)...);  // Indices wrap, as in GCC.
 #else
   return __builtin_shuffle(a, b, Mask{Pick::lane(Lane)...});
 #endif
