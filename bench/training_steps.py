@@ -15,7 +15,7 @@ from crl.parameters.fitting import build_network
 from crl.parameters.transitions import Sizes, Transitions
 from crl.soap import Soap
 from sparse_attn import AttentionResult, _gates, convert, record_paths
-from sparse_attn.backends import ops
+from sparse_attn.backends import standins
 
 from .contenders import plain
 
@@ -76,7 +76,7 @@ def _spartan_step(name: str) -> Step:
         with ExitStack() as patches:
             if name != "fused":
                 patches.enter_context(mock.patch.object(_gates, "sparse_attention", _plain_attention))
-                patches.enter_context(mock.patch.object(ops, "can_fuse", _never))
+                patches.enter_context(mock.patch.object(standins, "can_fuse", _never))
             objective().backward()
         optimizer.collect()
         optimizer.step(1e-4)

@@ -26,6 +26,7 @@ template <class T>
 struct View {
   T* data = nullptr;
   Index stride[4] = {};
+  bool grouped = false;  // Whether its heads are those of the keys, each of which serves a group of query heads.
 
   ANY_DEVICE T* row(Index batch, Index head, Index token) const {
     return data + batch * stride[0] + head * stride[1] + token * stride[2];
@@ -45,14 +46,23 @@ constexpr double kPenaltyKnee = 20.0;
 struct Shape {
   Index batch, heads, queries, keys;
   Index depth, value_depth, path_columns;
+  Index group = 1;  // The query heads that share a head of keys and values.
 
   ANY_DEVICE Index problems() const { return batch * heads; }
 };
 
+// Causality and the window allow the pairs with least <= key - query <= most.
+constexpr Index kUnlimited = Index{1} << 40;
+struct Band {
+  Index least = -kUnlimited, most = kUnlimited;
+
+  bool limited() const { return least > -kUnlimited || most < kUnlimited; }
+};
+
 struct Options {
-  bool is_causal;
+  Band band;
   Index query_offset;
-  double dropout_p, scale, gate_scale;
+  double dropout_p, scale, gate_scale, softcap;
   Gates gates;
   bool straight_through, normalize_kept, add_zero_attn;
   std::uint64_t seed;
@@ -72,15 +82,18 @@ struct Forward : Inputs<Real> {
   View<Real> out, paths_out;
   View<Real> softmax;              // Two columns a row: the score's shift, and 1 / denominator.
   View<Real> penalty, pair_count;  // One value a batch entry. Optional, together.
-  View<std::uint32_t> edges;       // Optional. Zeroed by the caller, since forbidden tiles are skipped.
+  View<std::uint32_t> edges;       // Optional.
 };
 
 template <class Real>
 struct Backward : Inputs<Real> {
   View<const Real> out, softmax, pair_count;
   View<const Real> out_grad, paths_out_grad, penalty_grad;  // The last two are optional.
-  View<Real> q_grad, k_grad, v_grad, gate_bias_grad;
-  View<Real> paths_grad;  // Present when paths_out_grad is.
+  View<Real> q_grad, k_grad, v_grad;
+  View<Real> paths_grad;      // Present when paths_out_grad is.
+  View<Real> gate_bias_grad;  // Optional.
+  View<Real> mask_grad;       // Optional, and zeroed by the caller. Its first axis counts shares, not batch entries.
+  Index mask_shares = 0;
 };
 
 }  // namespace sparse_attn

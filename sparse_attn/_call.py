@@ -11,19 +11,24 @@ class Operands(NamedTuple):
     k: Tensor
     v: Tensor
     paths: Tensor | None
-    gate_bias: Tensor  # [H]
+    gate_bias: Tensor | float  # a tensor is [] or [H]
     attn_mask: Tensor | None  # four dimensions, each of them full or 1
     query_mask: Tensor | None
     seed: Tensor | None  # present if anything is drawn
 
     def to(self, dtype: torch.dtype) -> "Operands":
         """Casts the floating-point tensors."""
-        q, k, v, paths, gate_bias, mask, query_mask, seed = self
-        paths = None if paths is None else paths.to(dtype)
-        mask = mask if mask is None or mask.dtype == torch.bool else mask.to(dtype)
-        return Operands(
-            q.to(dtype), k.to(dtype), v.to(dtype), paths, gate_bias.to(dtype), mask, query_mask, seed
+        return Operands._make(
+            x.to(dtype) if isinstance(x, Tensor) and x.dtype != dtype and x.is_floating_point() else x
+            for x in self
         )
+
+    def bias_per_head(self) -> Tensor:
+        heads = self.q.shape[1]
+        if isinstance(self.gate_bias, Tensor):
+            return self.gate_bias.expand(heads)
+        # A product stays symbolic, so that annealing does not recompile, and overflows to infinity.
+        return self.q.new_ones(heads, dtype=accumulation_dtype(self.q.dtype)) * self.gate_bias
 
 
 class Options(NamedTuple):
@@ -38,6 +43,17 @@ class Options(NamedTuple):
     add_zero_attn: bool = False
     penalty: bool = True
     return_edges: bool = False
+    window_size: tuple[int, int] = (-1, -1)
+    enable_gqa: bool = False
+    softcap: float = 0.0
+
+    def band(self) -> tuple[int | None, int | None]:
+        """The least and the greatest j - i that the window and `is_causal` allow. None is no limit."""
+        left, right = self.window_size[0], 0 if self.is_causal else self.window_size[1]
+        return (
+            None if left < 0 else self.query_offset - left,
+            None if right < 0 else self.query_offset + right,
+        )
 
 
 class AttentionResult(NamedTuple):

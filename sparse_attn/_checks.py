@@ -78,14 +78,22 @@ def check_shape(name: str, value: Tensor, **sizes: int | None) -> None:
         raise ValueError(f"{name} must have shape [{layout}], but has {list(value.shape)}")
 
 
-def check_operands(q: Tensor, k: Tensor, v: Tensor, paths: Tensor | None, query_mask: Tensor | None) -> None:
+def check_operands(
+    q: Tensor, k: Tensor, v: Tensor, paths: Tensor | None, query_mask: Tensor | None, enable_gqa: bool
+) -> None:
     check_tensor("q", q, FLOATS)
     check_tensor("k", k, [q.dtype], q.device)
     check_tensor("v", v, [q.dtype], q.device)
     check_shape("q", q, B=None, H=None, Nq=None, D=None)
     batch, heads, queries, depth = q.shape
-    check_shape("k", k, B=batch, H=heads, Nk=None, D=depth)
-    check_shape("v", v, B=batch, H=heads, Nk=k.shape[2], Dv=None)
+    check_shape("k", k, B=batch, H=None, Nk=None, D=depth)
+    key_heads = k.shape[1]
+    if key_heads != heads and not (enable_gqa and 0 < key_heads < heads and heads % key_heads == 0):
+        raise ValueError(
+            f"k has {key_heads} heads, but q has {heads}. They must be equal or, with enable_gqa=True, "
+            "those of q must be a multiple of those of k"
+        )
+    check_shape("v", v, B=batch, H=key_heads, Nk=k.shape[2], Dv=None)
     if paths is not None:
         check_tensor("paths", paths, [accumulation_dtype(q.dtype)], q.device)
         check_shape("paths", paths, B=batch, Nk=k.shape[2], R=None)
@@ -94,42 +102,48 @@ def check_operands(q: Tensor, k: Tensor, v: Tensor, paths: Tensor | None, query_
         check_shape("query_mask", query_mask, B=batch, Nq=queries)
 
 
-def check_attn_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
-    """Returns the mask with four dimensions."""
-    if mask is None:
-        return None
+def check_window(window: Any) -> tuple[int, int]:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window_size must be (left, right), where -1 is no limit, but is {window!r}")
+    return check_integer("window_size", window[0], -1), check_integer("window_size", window[1], -1)
+
+
+def check_softcap(softcap: Any) -> float:
+    number = check_number("softcap", softcap, 0, 1e30)
+    if 0 < number < 1e-30:
+        raise ValueError(f"softcap must be 0, for no cap, or at least 1e-30, but is {softcap}")
+    return number
+
+
+def check_attn_mask(mask: Tensor, q: Tensor, k: Tensor) -> None:
     check_tensor("attn_mask", mask, [torch.bool, *FLOATS], q.device)
     pairs = (*q.shape[:3], k.shape[2])
     if mask.ndim > 4 or any(m != 1 and m != n for m, n in zip(mask.shape[::-1], pairs[::-1], strict=False)):
         raise ValueError(
             f"attn_mask must broadcast to [B, H, Nq, Nk] = {list(pairs)}, but is {list(mask.shape)}"
         )
-    return mask[(None,) * (4 - mask.ndim)]
 
 
-def check_gate_bias(bias: float | Tensor, heads: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Returns one bias a head."""
+def check_gate_bias(
+    bias: float | Tensor, heads: int, device: torch.device, dtype: torch.dtype
+) -> float | Tensor:
     if not isinstance(bias, Tensor):
-        number = check_number("gate_bias", bias, -float("inf"), float("inf"))
-        if not torch.compiler.is_compiling() and abs(number) < 1e38:
-            return torch.full((heads,), number, device=device, dtype=dtype)
-        # A product stays symbolic, so that annealing does not recompile, and overflows to infinity.
-        return torch.ones(heads, device=device, dtype=dtype) * number
+        if type(bias) is float and not torch.compiler.is_compiling() and bias == bias:
+            return bias
+        return check_number("gate_bias", bias, -float("inf"), float("inf"))
     # Like PyTorch's own operators, take a CPU scalar on any device.
     check_tensor("gate_bias", bias, FLOATS, None if bias.ndim == 0 and bias.is_cpu else device)
     if bias.ndim > 0:
         check_shape("gate_bias", bias, H=heads)
-    return bias.to(device, dtype).expand(heads)
+    return bias.to(device, dtype)
 
 
-def check_seed(seed: int | Tensor | None, device: torch.device) -> Tensor | None:
+def check_seed(seed: int | Tensor, device: torch.device) -> Tensor:
     """Returns the seed as an int64 scalar."""
-    if seed is None:
-        return None
     if not isinstance(seed, Tensor):
         number = check_integer("seed", seed, -(2**63), 2**64 - 1)
         return torch.full((), number - 2**64 if number >= 2**63 else number, dtype=torch.int64, device=device)
     check_tensor("seed", seed, [torch.int64])
     if seed.numel() != 1:
         raise ValueError(f"seed must hold one number, but has shape {list(seed.shape)}")
-    return seed.reshape(()).to(device)
+    return (seed.reshape(()) if seed.ndim else seed).to(device)

@@ -11,7 +11,8 @@ from sparse_attn._block import Block
 from sparse_attn._call import Options
 from sparse_attn._layer import SparseCausalAttention
 from sparse_attn._masks import merge_masks
-from sparse_attn.backends import ops, stack
+from sparse_attn._modes import unobserved
+from sparse_attn.backends import stack, standins
 
 _MOST_WEIGHTS = 2**16  # Of a block. Beyond it the matrix products are all that counts.
 # The kernel fills up its vectors with spare problems. They may cost a block this many multiplications.
@@ -40,7 +41,7 @@ def run_fused(
 ) -> stack.Results | None:
     """Returns None, having drawn nothing, if the blocks must be called one by one."""
     (batch, count, width), sources = tokens.shape, paths.shape[1]
-    if not ops.can_fuse(tokens) or sources > stack.MOST_TOKENS:
+    if not standins.can_fuse(tokens) or sources > stack.MOST_TOKENS:
         return None
     blocks = [block for module in modules if (block := _as_stock(module, width))]
     if len(blocks) < len(modules) or len({block.attention.num_heads for block in blocks}) != 1:
@@ -48,7 +49,7 @@ def run_fused(
     size = width * (4 * width + 2 * max(block.hidden for block in blocks))
     if size > _MOST_WEIGHTS or (-batch % _LANES) * sources * size > _MOST_WASTED:
         return None
-    if not (_are_plain(context) and ops.unobserved(attn_mask, key_padding)):
+    if not (_are_plain(context) and unobserved(attn_mask, key_padding)):
         return None
     heads, mask = blocks[0].attention.num_heads, None
     if attn_mask is not None or key_padding is not None:
@@ -63,9 +64,9 @@ def run_fused(
         options = attention._gated(dense)
         seed = int(attention._draw_seed(tokens.device)) if options.gates == "sample" else 0
         settings.append(stack.Settings(options, seed, hidden, *epsilons))
+        gate_bias = checks.check_gate_bias(attention.gate_bias, heads, tokens.device, tokens.dtype)
         # A copy, since the buffer may be annealed in place before backward runs.
-        gate_bias = checks.check_gate_bias(attention.gate_bias, heads, tokens.device, tokens.dtype).clone()
-        parameters += [*weights, gate_bias]
+        parameters += [*weights, torch.as_tensor(gate_bias).expand(heads).clone()]
     query_mask = None if key_padding is None else ~key_padding[:, :count]
     return stack.apply(stack.Plan(heads, settings, paths, mask, query_mask), tokens, context, parameters)
 
@@ -111,11 +112,9 @@ def _is_served(attention: SparseCausalAttention, training: bool) -> bool:
         and attention.normalize in checks.NORMALIZATIONS
         and isinstance(attention.gate_scale, float)
         and math.isfinite(attention.gate_scale)
-        and ops.unobserved(attention.gate_bias)
+        and unobserved(attention.gate_bias)
     )
 
 
 def _are_plain(*tensors: Tensor | None) -> bool:
-    return ops.unobserved(*tensors) and all(
-        x is None or (x.is_cpu and x.dtype == torch.float32) for x in tensors
-    )
+    return unobserved(*tensors) and all(x is None or (x.is_cpu and x.dtype == torch.float32) for x in tensors)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from sparse_attn import _checks as checks
-from sparse_attn._attention import draw_seed, sparse_attention
+from sparse_attn._attention import sparse_attention
 from sparse_attn._buffers import NumberAssignment
 from sparse_attn._call import AttentionResult, Operands, Options
 from sparse_attn._distributed import rank
+from sparse_attn._seeds import draw_seed
 from sparse_attn.backends import BACKENDS
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sparse_attn._call import Options
 from sparse_attn._gates import Gated, Site, run
-from sparse_attn.backends import reference
+from sparse_attn.backends import masking, reference
 
 if int(transformers.__version__.split(".")[0]) < 5:
     raise ImportError("convert needs Transformers 5 or later. Run `pip install -U transformers`")
@@ -90,7 +90,7 @@ def _unread(mask: Tensor | None, k: Tensor) -> Tensor | None:
     """The interface shows padding only as keys that no query may read."""
     if mask is None:
         return None
-    allowed = mask if mask.dtype == torch.bool else mask > reference.FORBIDDING_MASK
+    allowed = mask if mask.dtype == torch.bool else mask > masking.FORBIDDING_MASK
     return ~allowed.any((1, 2)).expand(k.shape[0], k.shape[2])
 
 

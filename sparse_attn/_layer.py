@@ -8,7 +8,7 @@ from sparse_attn import _checks as checks
 from sparse_attn._call import AttentionResult, Operands, Options
 from sparse_attn._gates import Gated, Site, run
 from sparse_attn._masks import allow_one_more_key, merge_masks
-from sparse_attn.backends import reference
+from sparse_attn.backends import masking, reference
 
 
 class SparseCausalAttention(Gated, nn.MultiheadAttention):
@@ -206,7 +206,7 @@ class SparseCausalAttention(Gated, nn.MultiheadAttention):
             result = run(x, options, self.backend)
         else:
             if key_padding is not None and key_padding.dtype != torch.bool:
-                key_padding = key_padding <= reference.FORBIDDING_MASK
+                key_padding = key_padding <= masking.FORBIDDING_MASK
             crossing = not _holds(key, query, 1 if self.batch_first else 0)
             site = Site(crossing, key_padding, int(self.bias_k is not None))
             result = self._recorder.attend(x, options, self.backend, site)

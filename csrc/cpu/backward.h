@@ -4,22 +4,10 @@
 #include "gate.h"
 #include "heads.h"
 #include "mask.h"
+#include "schedule.h"
 #include "softmax.h"
 
 namespace sparse_attn::TARGET {
-
-// With few problems, each one's query tiles and key words are dealt into `splits` interleaved sets.
-// In round r, query set s meets key set (s + r) % splits, so no two threads write the same gradient.
-// The number depends on the shape alone, which keeps the order of every sum the same on any machine.
-template <class Block>
-Index count_splits(const Shape& shape) {
-  const auto splits = [&](Index items_wanted, Index least_words) {
-    const Index affordable = std::min(Block::tiles(shape), shape.keys / (kKeysPerWord * least_words));
-    return std::min(affordable, ceil_div(items_wanted, Block::groups(shape)));
-  };
-  // Every round loads the rows again, so short sweeps are accepted only to occupy the first few threads.
-  return std::max({Index{1}, splits(64, 16), splits(8, 4)});
-}
 
 struct BackwardTotals {
   HeadShares paths_grad;
@@ -35,15 +23,20 @@ class alignas(64) BackwardWorker {
   bool finite() const { return finite_.passed(); }
 
   void run(Index round, Index item) {
-    const Index group = item / splits_, query_set = item % splits_, key_set = (query_set + round) % splits_;
-    for (Index tile = query_set; tile < Block::tiles(shape_); tile += splits_) {
-      block_.select(group, tile);
-      first_visit_ = round == 0 && tile == query_set;
-      start_rows(round > 0);
-      const Index limit = first_visit_ ? shape_.keys : block_.key_limit();
-      for (Index word = key_set; word * kKeysPerWord < limit; word += splits_) visit(KeyRange(word, shape_.keys));
-      finish_rows();
-    }
+    const Index splits = schedule_.splits(), query_set = item % splits, key_set = (query_set + round) % splits;
+    share_ = schedule_.share(item / splits);
+    schedule_.for_each_group(item / splits, [&](Index group) {
+      for (Index tile = query_set; tile < Block::tiles(shape_); tile += splits) {
+        block_.select(group, tile);
+        first_visit_ = round == 0 && tile == query_set;
+        first_reader_ = first_visit_ && group % shape_.group == 0;
+        start_rows(round > 0);
+        const Index first = first_visit_ ? 0 : block_.first_word(), limit = first_visit_ ? shape_.keys : block_.key_limit();
+        for (Index word = first + (key_set + splits - first % splits) % splits; word * kKeysPerWord < limit; word += splits)
+          visit(KeyRange(word, shape_.keys));
+        finish_rows();
+      }
+    });
   }
 
  private:
@@ -75,7 +68,7 @@ class alignas(64) BackwardWorker {
       for (Index c = 0; c < width; ++c) out_dot = fma(out(c, n), out_grad_(c, n), out_dot);
       const LaneRows<const Real> saved = block_.rows(call_.softmax, n);
       const Normalizer normalizer = {gather_one<Vec>(saved, 0), gather_one<Vec>(saved, 1)};
-      softmax_[n] = {normalizer, out_dot, static_cast<Real>(call_.options.scale), whole_row};
+      softmax_[n] = {normalizer, out_dot, reads_score_grad_ ? 1 : static_cast<Real>(call_.options.scale), whole_row};
       bias_grad_[n] = Vec{};
     }
   }
@@ -83,11 +76,11 @@ class alignas(64) BackwardWorker {
   void visit(KeyRange keys) {
     [[maybe_unused]] const bool allowed = mask_.evaluate(block_, keys);
     if constexpr (!Block::kAlwaysWritesKeys) {
-      if (!allowed && first_visit_) {
+      if (!allowed && first_reader_) {
         block_.zero_keys(call_.k_grad, keys, shape_.depth);
         block_.zero_keys(call_.v_grad, keys, shape_.value_depth);
-        if (path_columns_ > 0) block_.zero_keys(totals_.paths_grad.view(), keys, path_columns_);
       }
+      if (!allowed && first_visit_ && path_columns_ > 0) block_.zero_keys(totals_.paths_grad.view(), keys, path_columns_);
       if (!allowed) return;
     }
     const int vectors = block_.vectors();
@@ -112,7 +105,7 @@ class alignas(64) BackwardWorker {
   // Column n enters as:  products_ q·k        weights_ ⟨dout, v⟩   edges_ ⟨dpaths, paths⟩
   // and leaves as:       products_ dL/d(q·k)  weights_ A·w·m/Z     edges_ A
   void differentiate(int n, KeyRange keys) {
-    const Column products = products_.column(n), weights = weights_.column(n), additive = mask_.additive(n);
+    const Column products = products_.column(n), weights = weights_.column(n);
     const int count = keys.count;
     const Bits allowed = mask_.allowed(n);
     const Bits edges = call_.given_edges ? gather_one<Bits>(block_.rows(call_.given_edges, n), keys.word())
@@ -121,7 +114,9 @@ class alignas(64) BackwardWorker {
 
     Vec score_part[kKeysPerWord], edge_grad[kKeysPerWord];
     if (dropout_.active()) mask_column(weights, count, survivors, dropout_.factor());
-    softmax_[n].run(call_.options.normalize_kept, products, additive, count, allowed, edges, weights, score_part, edge_grad);
+    const Scores scores(call_.options, products, mask_.additive(n), count);
+    softmax_[n].run(call_.options.normalize_kept, products, scores, count, allowed, edges, weights, score_part, edge_grad);
+    if (reads_score_grad_) pass_on_score_grad(n, keys, scores, score_part);
     if (dropout_.active()) mask_column(weights, count, survivors, dropout_.factor());
 
     if (path_columns_ > 0) {
@@ -134,14 +129,25 @@ class alignas(64) BackwardWorker {
       for (int j = 0; j < count; ++j) products[j] = score_part[j];
   }
 
+  // Hands the scores' gradients to the mask, and turns them into those of the products.
+  void pass_on_score_grad(int n, KeyRange keys, const Scores& scores, Vec* grads) {
+    if constexpr (!Block::kAlwaysWritesKeys)
+      if (call_.mask_grad) block_.add_to_pairs(call_.mask_grad, share_, keys, n, grads);
+    for (int j = 0; j < keys.count; ++j) {
+      finite_.see(grads[j]);
+      grads[j] *= call_.options.softcap > 0 ? scores.slope(j) : splat(scores.scale);
+    }
+  }
+
   void add_to_keys(const View<Real>& view, KeyRange keys, Index width, const Panel& pairs, Matrix<Vec> by_row) {
-    if (width > 0) finite_.see(block_.add_to_keys(view, keys, width, pairs, by_row, keys_, !first_visit_));
+    const bool written = !(view.grouped ? first_reader_ : first_visit_);
+    if (width > 0) finite_.see(block_.add_to_keys(view, keys, width, pairs, by_row, keys_, written));
   }
 
   void finish_rows() {
     if (!started_) q_grad_.zero(shape_.depth, block_.vectors());
     finite_.see(store_rows(block_, call_.q_grad, shape_.depth, q_grad_));
-    block_.add_row_sums(bias_grad_, totals_.bias_grad);
+    if (call_.gate_bias_grad) block_.add_row_sums(bias_grad_, totals_.bias_grad);
   }
 
   const Backward<Real>& call_;
@@ -150,7 +156,8 @@ class alignas(64) BackwardWorker {
   Block block_;
   TileMask<Block> mask_;
   const Dropout dropout_;
-  const Index splits_ = count_splits<Block>(shape_);
+  const Schedule<Block> schedule_{call_};
+  const bool reads_score_grad_ = call_.mask_grad || call_.options.softcap > 0;
   const Index path_columns_ = call_.paths_out_grad ? shape_.path_columns : 0;
   const bool straight_through_ = call_.options.straight_through && call_.options.gates != Gates::kOpen;
 
@@ -174,18 +181,21 @@ class alignas(64) BackwardWorker {
   SoftmaxBackward softmax_[Block::kMaxVectors];
   Vec bias_grad_[Block::kMaxVectors], penalty_weight_;
   FiniteCheck finite_;
-  bool started_ = false;      // Whether q_grad_ holds anything yet.
-  bool first_visit_ = false;  // Whether the gradients of these keys are still unwritten.
+  Index share_ = 0;            // Of the mask's gradient.
+  bool started_ = false;       // Whether q_grad_ holds anything yet.
+  bool first_visit_ = false;   // Whether this head has yet to write its gradients of these keys.
+  bool first_reader_ = false;  // Whether every head of its group has.
 };
 
 template <class Block>
 bool backward(const Backward<Real>& call, int threads) {
   const Shape& shape = call.shape;
-  const Index splits = count_splits<Block>(shape);
-  BackwardTotals totals{{call.paths_grad, shape, shape.keys}, {shape.problems(), Block::tiles(shape)}};
-  bool finite = run_workers<BackwardWorker<Block>>(threads, splits, Block::groups(shape) * splits, call, totals);
+  const Schedule<Block> schedule(call);
+  const Index splits = schedule.splits(), summed = call.gate_bias_grad ? shape.problems() : 0;
+  BackwardTotals totals{{call.paths_grad, shape, shape.keys}, {summed, Block::tiles(shape)}};
+  bool finite = run_workers<BackwardWorker<Block>>(threads, splits, schedule.tasks() * splits, call, totals);
   finite &= totals.paths_grad.add_up(threads);
-  for (Index head = 0; head < shape.heads; ++head) {
+  for (Index head = 0; call.gate_bias_grad && head < shape.heads; ++head) {
     const Real sum = static_cast<Real>(totals.bias_grad.total(head, shape.batch, shape.heads));
     *call.gate_bias_grad.row(0, head, 0) = sum;
     finite &= std::isfinite(sum);

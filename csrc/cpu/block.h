@@ -8,7 +8,8 @@
 //   coordinates(n)            where the rows of vector n lie
 //   rows(view, n)             those rows of a tensor
 //   advance(lanes, view, n)   turns the rows of an earlier vector into those, which may be cheaper
-//   key_limit()               the first key that causality hides from every row
+//   first_word(), key_limit() the word of keys at which the band begins for some row, and the key at which it ends
+//   band_bits(n, keys)        the keys that lie in the band of each row of vector n
 //   keys(...)                 a range of keys of a tensor, as [key, column]: Reals that the lanes share, or Vecs
 //   expect_keys(...)          a hint that they will be wanted soon
 //   by_row(...)               the block's rows of a tensor, as the right-hand side for add_to_keys
@@ -38,6 +39,18 @@ struct KeyRange {
   Index word() const { return first / kKeysPerWord; }
   Word all() const { return static_cast<Word>((std::uint64_t{1} << count) - 1); }
 };
+
+// The bits below each lane's `count`, which may lie outside 0 to 32.
+ALWAYS_INLINE Bits low_bits(Mask count) {
+  const Bits whole = splat_bits(0xFFFFFFFFu);
+  return count <= 0 ? Bits{} : count >= kKeysPerWord ? whole : (splat_bits(1) << Bits(count & (kKeysPerWord - 1))) - 1;
+}
+
+// The keys in the band of the queries `first + rows`, where `rows` lies in 0 to 127.
+ALWAYS_INLINE Bits bits_in_band(Band band, Index first, Mask rows, KeyRange keys) {
+  const auto near = [&](Index limit) { return rows + static_cast<int>(std::clamp<Index>(first + limit - keys.first, -256, 256)); };
+  return low_bits(near(band.most + 1)) & ~low_bits(near(band.least));
+}
 
 // A sum for each problem and query tile. Totals add them in a fixed order, whichever threads wrote them.
 class PartialSums {

@@ -46,6 +46,22 @@ ALWAYS_INLINE Vec exp(Vec x) {
 #endif
 }
 
+// tanh(x) / x - 1 for |x| <= 5/8, in powers of x²: a minimax fit. There e^x - e^-x would cancel.
+constexpr float kTanh[] = {-0.333332839f, 0.133314913f, -0.0537434964f, 0.0206505818f, -0.00571703905f};
+
+ALWAYS_INLINE Vec tanh(Vec x) {
+  if constexpr (kFloat) {
+    const Vec square = x * x;
+    Vec series = splat(kTanh[4]);
+    for (int n = 3; n >= 0; --n) series = fma(series, square, splat(kTanh[n]));
+    const Vec far = 1 - divide(splat(Real(2)), exp(2 * min(splat(Real(20)), abs(x))) + 1);
+    return abs(x) <= Real(0.625) ? fma(series * square, x, x) : x < 0 ? -far : far;
+  } else {
+    for (int lane = 0; lane < kLanes; ++lane) x[lane] = std::tanh(x[lane]);
+    return x;
+  }
+}
+
 ALWAYS_INLINE Vec sigmoid(Vec x) { return divide(splat(Real(1)), 1 + exp_pair(clamp(x, 87)).down); }
 
 }  // namespace sparse_attn::TARGET

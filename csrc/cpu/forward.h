@@ -26,10 +26,15 @@ class alignas(64) ForwardWorker {
     const Index tiles = Block::tiles(shape_);
     block_.select(item / tiles, tiles - 1 - item % tiles);
     start_rows();
-    for (Index word = 0; word * kKeysPerWord < block_.key_limit(); ++word) {
+    Index written = 0;  // Words of edges.
+    for (Index word = block_.first_word(); word * kKeysPerWord < block_.key_limit(); ++word) {
       const KeyRange keys(word, shape_.keys);
-      if (mask_.evaluate(block_, keys)) attend(keys);
+      if (!mask_.evaluate(block_, keys)) continue;
+      clear_edges(written, word);
+      attend(keys);
+      written = word + 1;
     }
+    clear_edges(written, ceil_div(shape_.keys, kKeysPerWord));
     finish_rows();
   }
 
@@ -42,6 +47,13 @@ class alignas(64) ForwardWorker {
       penalty_[n] = pairs_[n] = Vec{};
     }
     started_ = false;
+  }
+
+  void clear_edges(Index first_word, Index end) const {
+    for (int n = 0; call_.edges && first_word < end && n < block_.vectors(); ++n) {
+      const LaneRows<std::uint32_t> rows = block_.rows(call_.edges, n);
+      for (std::uint32_t* row : rows.row) std::fill(row + rows.start + first_word, row + rows.start + end, 0);
+    }
   }
 
   void attend(KeyRange keys) {
@@ -79,8 +91,8 @@ class alignas(64) ForwardWorker {
       finite_.see(check);
       const ReachedKeys reached(in_any_lane(edges[n]));
       if (reached.count == 0) continue;
-      const Real scale = static_cast<Real>(call_.options.scale);
-      edge_sums_.add(n, edges[n], softmax_[n].add(weights, mask_.additive(n), reached, scale, edges[n], finite_), weights, values);
+      const Scores scores(call_.options, weights, mask_.additive(n), keys.count);
+      edge_sums_.add(n, edges[n], softmax_[n].add(weights, scores, reached, edges[n], finite_), weights, values);
     }
     return true;
   }
@@ -105,7 +117,7 @@ class alignas(64) ForwardWorker {
   void weigh(int n, KeyRange keys, Bits edges) {
     const Options& options = call_.options;
     const Column weights = weights_.column(n);
-    const Vec shrink = softmax_[n].add(weights, mask_.additive(n), EveryKey{keys.count}, static_cast<Real>(options.scale),
+    const Vec shrink = softmax_[n].add(weights, Scores(options, weights, mask_.additive(n), keys.count), EveryKey{keys.count},
                                        options.normalize_kept ? edges : mask_.allowed(n), finite_);
     if (started_ && any(Bits(shrink != 1))) scale_column(out_.column(n), shape_.value_depth, shrink);
     if (dropout_.active())

@@ -20,7 +20,7 @@ double occupancy(Index count) {
 }
 
 bool use_tiny(const Shape& shape, Layout layout) {
-  if (!TinyBlock::holds(shape) || layout == Layout::kTiled) return false;
+  if (!TinyBlock::holds(shape) || shape.group > 1 || layout == Layout::kTiled) return false;
   const double tiled = occupancy(shape.queries) * (1 + occupancy(std::max<Index>(1, shape.depth))) / 2;
   return layout == Layout::kTiny || occupancy(shape.problems()) >= 0.9 * tiled;
 }
@@ -38,6 +38,7 @@ bool run_forward(const Forward<Real>& call, Layout layout, int threads) {
 
 bool run_backward(const Backward<Real>& call, Layout layout, int threads) {
   threads = useful_threads(call.shape, threads);
+  if (call.mask_grad) layout = Layout::kTiled;
   return use_tiny(call.shape, layout) ? backward<TinyBlock>(call, threads) : backward<TiledBlock>(call, threads);
 }
 

@@ -18,7 +18,7 @@ class TileMask {
     Bits somewhere = {};
     for (int n = 0; n < block.vectors(); ++n) {
       Bits bits = splat_bits(keys.all());
-      if (inputs_.options.is_causal) bits &= causal_bits(block.coordinates(n).position, keys);
+      if (inputs_.options.band.limited()) bits &= block.band_bits(n, keys);
       if (inputs_.query_mask) bits &= Bits(gather_one<Bits>(block.rows(inputs_.query_mask, n), 0) != 0);
       if (inputs_.bool_mask) bits &= bool_bits(block.rows(inputs_.bool_mask, n), keys);
       if (inputs_.additive_mask) bits &= load_additive(block.rows(inputs_.additive_mask, n), keys, additive(n));
@@ -31,12 +31,6 @@ class TileMask {
   Column additive(int n) const { return additive_.column(n); }
 
  private:
-  static Bits causal_bits(Bits position, KeyRange keys) {
-    const Bits first = splat_bits(static_cast<Word>(keys.first)), top = splat_bits(kKeysPerWord - 1);
-    const Bits last_visible = position - first < top ? position - first : top;
-    return position < first ? Bits{} : (splat_bits(2) << last_visible) - 1;
-  }
-
   static Word pack_bools(const std::uint8_t* row, Index stride, int count) {
     Word bits = 0;
     int j = 0;

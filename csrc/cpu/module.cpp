@@ -12,18 +12,19 @@ namespace {
 // OpenMP's threads do not survive a fork, and a child that waited for them would hang.
 bool forked = false;
 
-template <template <class> class Pass, class Real>
-bool launch(const Kernel<Real>& kernel, const TensorReader& tensors, const Options& options, Layout layout,
-            int threads) {
+int usable(int threads) { return forked || threads < 1 ? 1 : threads; }
+
+template <template <class> class Pass, class Real, class... Rest>
+bool launch(const Kernel<Real>& kernel, Layout layout, int threads, py::handle x, py::handle options, Rest... rest) {
   Pass<Real> call;
-  read_inputs<Real>(call, tensors, options);
-  read_rest(call, tensors);
-  if (forked || threads < 1) threads = 1;
+  Real fixed_bias;
+  read_inputs<Real>(call, x, options, fixed_bias);
+  read_rest(call, rest...);
   const py::gil_scoped_release release;
   if constexpr (std::is_same_v<Pass<Real>, Forward<Real>>)
-    return kernel.forward(call, layout, threads);
+    return kernel.forward(call, layout, usable(threads));
   else
-    return kernel.backward(call, layout, threads);
+    return kernel.backward(call, layout, usable(threads));
 }
 
 const Kernel<float>& find_kernel(const std::string& instruction_set) {
@@ -32,29 +33,26 @@ const Kernel<float>& find_kernel(const std::string& instruction_set) {
   throw py::value_error("this processor cannot run the instruction set " + instruction_set);
 }
 
-template <template <class> class Pass>
-bool run(py::dict tensors, py::handle option_source, std::int64_t seed, const std::string& instruction_set,
-         const std::string& layout_name, int threads) {
-  const TensorReader reader(std::move(tensors));
-  const Options options = read_options(option_source, seed);
+template <template <class> class Pass, class... Rest>
+bool run(const std::string& instruction_set, const std::string& layout_name, int threads, py::handle x, Rest... rest) {
   const Layout layout = layout_name == "tiled" ? Layout::kTiled : layout_name == "tiny" ? Layout::kTiny : Layout::kAuto;
-  if (reader.holds<double>("q")) return launch<Pass>(float64::kernel, reader, options, layout, threads);
-  return launch<Pass>(find_kernel(instruction_set), reader, options, layout, threads);
+  if (ARGUMENT(Arguments(x), q).holds<double>()) return launch<Pass>(float64::kernel, layout, threads, x, rest...);
+  return launch<Pass>(find_kernel(instruction_set), layout, threads, x, rest...);
 }
 
 void run_rowwise(const py::sequence& plan, py::dict tensors, const py::sequence& parameters, const py::sequence& grads,
                  const std::string& instruction_set, int threads) {
-  const rowwise::Call<float> call = rowwise::read_call(plan, TensorReader(std::move(tensors)), parameters, grads);
+  const rowwise::Call<float> call = rowwise::read_call(plan, tensors, parameters, grads);
   const Kernel<float>& kernel = find_kernel(instruction_set);
   const py::gil_scoped_release release;
-  kernel.rowwise(call, forked || threads < 1 ? 1 : threads);
+  kernel.rowwise(call, usable(threads));
 }
 
 bool run_stack(py::dict tensors, const py::sequence& blocks, Index heads, const std::string& instruction_set, int threads) {
-  const stack::Call<float> call = stack::read_call(TensorReader(std::move(tensors)), blocks, heads);
+  const stack::Call<float> call = stack::read_call(tensors, blocks, heads);
   const Kernel<float>& kernel = find_kernel(instruction_set);
   const py::gil_scoped_release release;
-  return kernel.stack(call, forked || threads < 1 ? 1 : threads);
+  return kernel.stack(call, usable(threads));
 }
 
 py::list instruction_sets() {
@@ -69,8 +67,10 @@ py::list instruction_sets() {
 PYBIND11_MODULE(_cpu, module) {
   using namespace sparse_attn;
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
-  module.def("forward", &run<Forward>);
-  module.def("backward", &run<Backward>);
+  exchange::connect();
+  using Tuple = py::handle;
+  module.def("forward", &run<Forward, Tuple, Tuple, Tuple>);           // Options, given edges, ForwardResult
+  module.def("backward", &run<Backward, Tuple, Tuple, Tuple, Tuple>);  // Options, Saved, Upstream, Gradients
   module.def("rowwise", &run_rowwise);
   module.def("rowwise_saved_size", [](const py::sequence& plan, Index groups, Index rows, Index width) {
     return rowwise::saved_size(rowwise::read_plan(plan, groups, rows, width));

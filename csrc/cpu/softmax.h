@@ -12,6 +12,35 @@ struct Normalizer {
   Vec shift, reciprocal;
 };
 
+// The scores of a vector of rows against a word of keys are product · scale + offset. A soft cap is folded into
+// the offsets, with a scale of 0, so that the loops that follow need not know of it.
+class Scores {
+ public:
+  ALWAYS_INLINE Scores(const Options& options, Column products, Column additive, int count)
+      : scale(static_cast<Real>(options.scale)), offsets(additive) {
+    if (options.softcap > 0) cap(options, products, count);
+  }
+
+  // The score's derivative by the product, under a cap.
+  Vec slope(int j) const { return slopes_[j]; }
+
+  Real scale;
+  Column offsets;
+
+ private:
+  __attribute__((noinline)) void cap(const Options& options, Column products, int count) {
+    const Real limit = static_cast<Real>(options.softcap), inward = static_cast<Real>(options.scale / options.softcap);
+    for (int j = 0; j < count; ++j) {
+      const Vec t = tanh(products[j] * inward);
+      capped_[j] = fma(t, splat(limit), offsets[j]);
+      slopes_[j] = fma(-t, t, splat(Real(1))) * scale;
+    }
+    scale = 0, offsets = {capped_, 1};
+  }
+
+  Vec capped_[kKeysPerWord], slopes_[kKeysPerWord];
+};
+
 class RunningSoftmax {
  public:
   RunningSoftmax() = default;
@@ -21,7 +50,9 @@ class RunningSoftmax {
   // Replaces the products by the weights of the `counted` pairs, and the others by 0.
   // Returns the factor by which weights handed out earlier must shrink.
   template <class Keys>
-  Vec add(Column products, Column additive, const Keys& keys, Real scale, Bits counted, FiniteCheck& finite) {
+  Vec add(Column products, const Scores& scores, const Keys& keys, Bits counted, FiniteCheck& finite) {
+    const Column additive = scores.offsets;
+    const Real scale = scores.scale;
     const int count = keys.count;
     BitReader is_counted(counted);
     FiniteCheck check;
@@ -53,17 +84,19 @@ class RunningSoftmax {
 struct SoftmaxBackward {
   Normalizer normalizer;
   Vec out_dot;  // ⟨dout_i, out_i⟩, unless `whole_row`
-  Real scale;
+  Real slope;   // The factor of `score_part`.
   bool whole_row;  // Whether one word holds every key. Its pairs then give that product, and `out` stays unread.
 
-  // `weights` enters as ⟨dout_i, m·v_j⟩ and leaves as A·w/Z. `score_part` gets the product's gradient
-  // through the score, and `edge_grad` the output's share of dL/dA.
-  void run(bool normalize_kept, Column products, Column additive, int count, Bits allowed, Bits edges, Column weights,
+  // `weights` enters as ⟨dout_i, m·v_j⟩ and leaves as A·w/Z. `score_part` gets the score's gradient
+  // times `slope`, and `edge_grad` the output's share of dL/dA.
+  void run(bool normalize_kept, Column products, const Scores& scores, int count, Bits allowed, Bits edges, Column weights,
            Vec* score_part, Vec* edge_grad) const {
     SoftmaxBackward self = *this;
+    const Column additive = scores.offsets;
+    const Real scale = scores.scale;
     Vec shares[kKeysPerWord];
     for (int j = 0; j < count; ++j)
-      shares[j] = log_weight(fma(products[j], splat(self.scale), additive[j]), self.normalizer.shift);
+      shares[j] = log_weight(fma(products[j], splat(scale), additive[j]), self.normalizer.shift);
     for (int j = 0; j < count; ++j) shares[j] = exp(shares[j]) * self.normalizer.reciprocal;
     if (whole_row) {
       BitReader is_edge(edges);
@@ -76,7 +109,7 @@ struct SoftmaxBackward {
                                         ? kept_gradient(kept, shares[j], weights[j], self.out_dot)
                                         : all_gradient(is_allowed.next(), kept, shares[j], weights[j], self.out_dot);
       weights[j] = kept ? shares[j] : Vec{};
-      score_part[j] = gradient.score * self.scale;
+      score_part[j] = gradient.score * self.slope;
       edge_grad[j] = gradient.edge;
     }
   }

@@ -1,13 +1,12 @@
-// Turns torch tensors into views, through their Python interface. Nothing unchecked becomes a pointer.
+// Turns torch tensors into views. Nothing unchecked becomes a pointer.
 #pragma once
-
-#include <pybind11/pybind11.h>
 
 #include <array>
 #include <string>
 #include <type_traits>
 
 #include "../arguments.h"
+#include "exchange.h"
 #include "pages.h"
 
 namespace sparse_attn {
@@ -25,106 +24,124 @@ constexpr Index kAbsent = -1;
     return interned;                                                     \
   }())
 
-class TensorReader {
+// A tensor, or None, with the name that errors give it.
+class Argument {
  public:
-  explicit TensorReader(py::dict tensors) : tensors_(std::move(tensors)), torch_(py::module_::import("torch")) {}
+  Argument(py::handle object, const char* name) : object_(object), name_(name) {}
 
-  bool has(const char* name) const { return static_cast<bool>(find(name)); }
+  explicit operator bool() const { return object_ && !object_.is_none(); }
 
   template <class T>
-  bool holds(const char* name) const {
-    const py::handle tensor = find(name);
-    return tensor && has_dtype<T>(tensor);
+  bool holds() const {
+    return *this && has_type<T>(describe());
   }
 
-  Index size(const char* name, int dimension) const {
-    return require(name).attr(INTERNED("size"))(dimension).cast<Index>();
+  Index dimensions() const { return describe().dimensions; }
+
+  Index size(int dimension) const {
+    const exchange::Description tensor = describe();
+    if (dimension >= tensor.dimensions) refuse("has too few dimensions");
+    return tensor.shape[dimension];
   }
 
   // An input may broadcast from a size of 1. An output's last axis must be contiguous.
   template <class T>
-  void read(View<T>& view, const char* name, Sizes sizes) const {
-    const py::handle tensor = require(name);
-    if (!tensor.attr(INTERNED("is_cpu")).cast<bool>()) refuse(name, "must be on the CPU");
-    if (!has_dtype<T>(tensor)) refuse(name, std::string("must have dtype ") + dtype_name<std::remove_const_t<T>>());
-    const py::tuple shape = tensor.attr(INTERNED("shape")), strides = tensor.attr(INTERNED("stride"))();
-    std::size_t dimension = 0;
+  void read(View<T>& view, Sizes sizes) const {
+    const exchange::Description tensor = describe_as<T>();
+    int dimension = 0;
     Index last = 0;
     bool empty = false;
     for (std::size_t axis = 0; axis < 4; ++axis) {
       if (sizes[axis] == kAbsent) continue;
-      if (dimension == shape.size()) refuse(name, "has too few dimensions");
-      const Index size = shape[dimension].cast<Index>(), stride = strides[dimension++].cast<Index>();
-      if (size != sizes[axis] && !(size == 1 && std::is_const_v<T>)) refuse(name, "has the wrong shape");
+      if (dimension == tensor.dimensions) refuse("has too few dimensions");
+      const Index size = tensor.shape[dimension], stride = tensor.strides[dimension++];
+      if (size != sizes[axis] && !(size == 1 && std::is_const_v<T>)) refuse("has the wrong shape");
       view.stride[axis] = size == 1 ? 0 : stride;
       last += (size - 1) * stride;
       empty |= size == 0;
     }
-    if (dimension != shape.size()) refuse(name, "has too many dimensions");
+    if (dimension != tensor.dimensions) refuse("has too many dimensions");
     if (empty) {
       view = {};
       return;
     }
-    if (!std::is_const_v<T> && sizes[3] > 1 && view.stride[3] != 1) refuse(name, "must be contiguous");
-    view.data = reinterpret_cast<T*>(tensor.attr(INTERNED("data_ptr"))().cast<std::uintptr_t>());
+    if (!std::is_const_v<T> && sizes[3] > 1 && view.stride[3] != 1) refuse("must be contiguous");
+    view.data = reinterpret_cast<T*>(tensor.data + tensor.byte_offset);
     if constexpr (std::is_const_v<T>) {
-      if (!view.data || last >= elements_in_storage<T>(tensor)) refuse(name, "has had its storage freed");
+      if (!tensor.data || last >= elements_in_storage<T>()) refuse("has had its storage freed");
     } else {  // The caller has just allocated it.
       prefer_huge_pages(view.data, static_cast<std::size_t>(last + 1) * sizeof(T));
     }
   }
 
   template <class T>
-  void read_if_present(View<T>& view, const char* name, Sizes sizes) const {
-    if (has(name)) read(view, name, sizes);
+  void read_if_present(View<T>& view, Sizes sizes) const {
+    if (*this) read(view, sizes);
   }
 
-  float* contiguous(py::handle tensor, Index size) const {
-    const auto ask = [&](py::handle method) { return tensor.attr(method)(); };
-    if (!tensor.attr(INTERNED("is_cpu")).cast<bool>() || !has_dtype<float>(tensor) ||
-        !ask(INTERNED("is_contiguous")).cast<bool>() || ask(INTERNED("numel")).cast<Index>() != size ||
-        elements_in_storage<float>(tensor) < size)
-      refuse("a parameter", "must be a contiguous float32 CPU tensor of " + std::to_string(size) + " numbers");
-    return reinterpret_cast<float*>(ask(INTERNED("data_ptr")).cast<std::uintptr_t>());
-  }
-
-  py::handle require(const char* name) const {
-    const py::handle tensor = find(name);
-    if (!tensor) refuse(name, "is missing");
-    return tensor;
+  float* contiguous(Index size) const {
+    const exchange::Description tensor = describe_as<float>();
+    Index count = 1;
+    bool dense = true;
+    for (int dimension = tensor.dimensions; dimension-- > 0; count *= tensor.shape[dimension])
+      dense &= tensor.shape[dimension] == 1 || tensor.strides[dimension] == count;
+    if (count != size || (size > 0 && !dense) || elements_in_storage<float>() < size)
+      refuse("must be contiguous, and hold " + std::to_string(size) + " numbers");
+    return reinterpret_cast<float*>(tensor.data + tensor.byte_offset);
   }
 
  private:
-  py::handle find(const char* name) const {
-    const py::handle tensor = PyDict_GetItemString(tensors_.ptr(), name);
-    return tensor.is_none() ? py::handle() : tensor;
+  exchange::Description describe() const {
+    if (!*this || !PyObject_TypeCheck(object_.ptr(), exchange::tensor_type)) refuse("must be a tensor");
+    return exchange::describe(object_);
+  }
+
+  template <class T>
+  exchange::Description describe_as() const {
+    const exchange::Description tensor = describe();
+    if (tensor.device_type != exchange::kCpu) refuse("must be on the CPU");
+    if (!has_type<T>(tensor)) refuse("has the wrong dtype");
+    return tensor;
+  }
+
+  template <class T>
+  static bool has_type(const exchange::Description& tensor) {
+    const auto code = std::is_floating_point_v<T> ? exchange::kFloating : sizeof(T) == 1 ? exchange::kBoolean : exchange::kInteger;
+    return tensor.type_code == code && tensor.bits == 8 * sizeof(T);
   }
 
   // From the tensor's first element on.
   template <class T>
-  static Index elements_in_storage(py::handle tensor) {
-    const py::object bytes = tensor.attr(INTERNED("untyped_storage"))().attr(INTERNED("nbytes"))();
-    return bytes.cast<Index>() / Index{sizeof(T)} - tensor.attr(INTERNED("storage_offset"))().cast<Index>();
+  Index elements_in_storage() const {
+    const py::object bytes = ask(ask(object_, INTERNED("untyped_storage")), INTERNED("nbytes"));
+    return bytes.cast<Index>() / Index{sizeof(T)} - ask(object_, INTERNED("storage_offset")).cast<Index>();
   }
 
-  template <class T>
-  bool has_dtype(py::handle tensor) const {
-    return tensor.attr(INTERNED("dtype")).is(torch_.attr(INTERNED(dtype_name<std::remove_const_t<T>>())));
+  static py::object ask(py::handle object, py::handle method) {
+    PyObject* const answer = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
+    if (!answer) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(answer);
   }
 
-  template <class T>
-  static const char* dtype_name() {
-    if (std::is_same_v<T, float>) return "float32";
-    if (std::is_same_v<T, double>) return "float64";
-    return std::is_same_v<T, std::uint32_t> ? "int32" : "bool";
-  }
+  [[noreturn]] void refuse(const std::string& reason) const { throw py::value_error(std::string(name_) + " " + reason); }
 
-  [[noreturn]] static void refuse(const char* name, const std::string& reason) {
-    throw py::value_error(std::string(name) + " " + reason);
-  }
-
-  py::dict tensors_;
-  py::module_ torch_;
+  py::handle object_;
+  const char* name_;
 };
+
+// Arguments by name: the items of a dict, or the fields of a named tuple, which keeps them alive.
+class Arguments {
+ public:
+  Arguments(py::handle source) : source_(source) {}
+
+  py::handle find(py::handle name) const {
+    return PyDict_Check(source_.ptr()) ? py::handle(PyDict_GetItem(source_.ptr(), name.ptr())) : source_.attr(name).ptr();
+  }
+
+ private:
+  py::handle source_;
+};
+
+#define ARGUMENT(arguments, name) Argument((arguments).find(INTERNED(#name)), #name)
 
 }  // namespace sparse_attn

@@ -24,19 +24,17 @@ class TiledBlock {
 
   void select(Index group, Index tile) {
     problem_ = group, tile_ = tile;
-    batch_ = group / shape_.heads, head_ = group % shape_.heads;
+    batch_ = group / shape_.heads, head_ = group % shape_.heads, key_head_ = head_ / shape_.group;
     first_ = tile * kQueries;
     count_ = static_cast<int>(tile + 1 < tiles(shape_) ? kQueries : last_count());
   }
 
   ALWAYS_INLINE Coordinates coordinates(int n) const {
-    Bits query = {};
-    for (int lane = 0; lane < kLanes; ++lane) query[lane] = static_cast<Word>(lane);
-    query += static_cast<Word>(n * kLanes);
-    const Bits last = splat_bits(static_cast<Word>(count_ - 1));
     return {splat_bits(static_cast<Word>(batch_)), splat_bits(static_cast<Word>(head_)),
-            (query < last ? query : last) + static_cast<Word>(first_ + options_.query_offset)};
+            Bits(places(n)) + static_cast<Word>(first_ + options_.query_offset)};
   }
+
+  ALWAYS_INLINE Bits band_bits(int n, KeyRange keys) const { return bits_in_band(options_.band, first_, places(n), keys); }
 
   template <class T>
   ALWAYS_INLINE LaneRows<T> rows(const View<T>& view, int n) const {
@@ -56,19 +54,18 @@ class TiledBlock {
     lanes = rows(view, n);
   }
 
-  Index key_limit() const {
-    return options_.is_causal ? std::min(shape_.keys, first_ + count_ + options_.query_offset) : shape_.keys;
-  }
+  Index first_word() const { return std::max<Index>(0, first_ + options_.band.least) / kKeysPerWord; }
+  Index key_limit() const { return std::min(shape_.keys, first_ + count_ + options_.band.most); }
 
   // Values are read column by column, an order in which the processor does not fetch ahead.
   void expect_keys(const View<const Real>& view, KeyRange range, Index width) const {
     if (shape_.keys <= 2 * kQueries || view.stride[3] != 1) return;
-    for (int j = 0; j < range.count; ++j) prefetch_row(view.row(batch_, head_, range.first + j), 0, width);
+    for (int j = 0; j < range.count; ++j) prefetch_row(key_row(view, range.first + j), 0, width);
   }
 
   // Compact keys are read in place. Others are packed, since far-apart rows evict each other from the cache.
   Matrix<const Real> keys(const View<const Real>& view, KeyRange range, Index width, const Panel& scratch) const {
-    const Matrix<const Real> source = {view.row(batch_, head_, range.first), view.stride[2], view.stride[3]};
+    const Matrix<const Real> source = {key_row(view, range.first), view.stride[2], view.stride[3]};
     if (const Index next = ahead(view))
       for (int j = 0; j < range.count; ++j) prefetch_row(&source(j, 0), next, width);
     if (source.row_stride <= width && source.column_stride <= 1) return source;
@@ -88,7 +85,7 @@ class TiledBlock {
 
   FiniteCheck add_to_keys(const View<Real>& view, KeyRange range, Index width, const Panel& pairs,
                           Matrix<Vec> by_row, const Panel& scratch, bool accumulate) const {
-    Real* const first = view.row(batch_, head_, range.first);
+    Real* const first = key_row(view, range.first);
     if (const Index next = ahead(view))
       for (int j = 0; j < range.count; ++j) prefetch_row(first + j * view.stride[2], next, width);
     FiniteCheck check;
@@ -119,8 +116,21 @@ class TiledBlock {
     return check;
   }
 
+  // share[query, key] += pairs[key, query]. An axis of stride 0 sums, first within the tile to keep the error small.
+  void add_to_pairs(const View<Real>& shares, Index share, KeyRange range, int n, const Vec* pairs) const {
+    const Vec total = shares.stride[3] ? Vec{} : sum_of(range.count, [&](Index j) { return pairs[j]; });
+    if (shares.stride[3] == 0) pairs = &total, range.count = 1;
+    Real* const first = shares.row(share, head_, first_ + n * kLanes) + range.first * shares.stride[3];
+    const int rows = std::min(kLanes, count_ - n * kLanes);
+    if (shares.stride[2] == 0)
+      for (int j = 0; j < range.count; ++j) first[j] += sum_in_every_lane(first_lanes(rows) ? pairs[j] : Vec{})[0];
+    else
+      for (int lane = 0; lane < rows; ++lane)
+        for (int j = 0; j < range.count; ++j) first[lane * shares.stride[2] + j] += pairs[j][lane];
+  }
+
   void zero_keys(const View<Real>& view, KeyRange range, Index width) const {
-    for (int j = 0; j < range.count; ++j) std::fill_n(view.row(batch_, head_, range.first + j), width, Real{0});
+    for (int j = 0; j < range.count; ++j) std::fill_n(key_row(view, range.first + j), width, Real{0});
   }
 
   void add_row_sums(const Vec* values, PartialSums& sums) const {
@@ -131,6 +141,19 @@ class TiledBlock {
   }
 
  private:
+  // Of the rows of vector n within the tile.
+  ALWAYS_INLINE Mask places(int n) const {
+    Mask place = {};
+    for (int lane = 0; lane < kLanes; ++lane) place[lane] = lane;
+    place += n * kLanes;
+    return place < count_ ? place : Mask{} + (count_ - 1);
+  }
+
+  template <class T>
+  ALWAYS_INLINE T* key_row(const View<T>& view, Index key) const {
+    return view.row(batch_, view.grouped ? key_head_ : head_, key);
+  }
+
   Index max_queries() const { return std::max<Index>(std::min<Index>(kQueries, shape_.queries), last_count()); }
   Index last_count() const { return shape_.queries - (tiles(shape_) - 1) * kQueries; }
 
@@ -143,7 +166,7 @@ class TiledBlock {
 
   Shape shape_;
   Options options_;
-  Index problem_ = 0, tile_ = 0, batch_ = 0, head_ = 0, first_ = 0;
+  Index problem_ = 0, tile_ = 0, batch_ = 0, head_ = 0, key_head_ = 0, first_ = 0;
   int count_ = 0;
 };
 

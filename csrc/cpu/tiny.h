@@ -15,7 +15,7 @@ class TinyBlock {
   static Index groups(const Shape& shape) { return ceil_div(shape.problems(), kLanes); }
   static Index tiles(const Shape&) { return 1; }
 
-  explicit TinyBlock(const Inputs<Real>& inputs) : shape_(inputs.shape), offset_(inputs.options.query_offset) {}
+  explicit TinyBlock(const Inputs<Real>& inputs) : shape_(inputs.shape), band_(inputs.options.band), offset_(inputs.options.query_offset) {}
 
   Index max_vectors() const { return shape_.queries; }
   int vectors() const { return static_cast<int>(shape_.queries); }
@@ -55,7 +55,9 @@ class TinyBlock {
     lanes.start = token * view.stride[2];
   }
 
+  Index first_word() const { return 0; }
   Index key_limit() const { return shape_.keys; }
+  ALWAYS_INLINE Bits band_bits(int n, KeyRange keys) const { return bits_in_band(band_, n, Mask{}, keys); }
 
   void expect_keys(const View<const Real>&, KeyRange, Index) const {}
 
@@ -87,6 +89,7 @@ class TinyBlock {
  private:
   Bits batch_ = {}, head_ = {};
   Shape shape_;
+  Band band_;
   Index offset_, first_ = 0, batch_step_ = 0, head_step_ = 0;
   int count_ = 0;
 };

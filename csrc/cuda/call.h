@@ -18,17 +18,20 @@ struct Tensor {
   ANY_DEVICE explicit operator bool() const { return data != nullptr; }
 };
 
-// A "share" is one head's part of a sum over the heads, or one row's part of a sum over the rows.
 struct Call {
   Shape shape;
   Index is_causal, query_offset, gates, straight_through, normalize_kept, add_zero_attn;
   double scale, gate_scale, dropout_threshold, dropout_factor;
+  double fixed_bias;  // It counts where `gate_bias` is absent.
 
   Tensor q, k, v, paths, gate_bias, attn_mask, query_mask, seed;
-  // Forward writes these. Backward reads the softmax, and the edges unless the gates are open.
-  Tensor out, softmax, edges, paths_shares, penalty_shares;
-  Tensor out_grad, paths_out_grad, penalty_weight;
-  Tensor q_grad, k_grad, v_grad, paths_grad_shares, gate_bias_shares;
+  // Forward writes these. Backward reads the softmax, the count, and the edges unless the gates are open.
+  Tensor out, softmax, edges, paths_out, penalty, pair_count;
+  Tensor out_grad, paths_out_grad, penalty_grad, q_grad, k_grad, v_grad, paths_grad;
+  // Each head's part of `paths_out` or `paths_grad`. It is absent for a single head, which writes those itself.
+  Tensor paths_shares;
+  // Each row's part of the penalty and of its count, or in backward of the bias's gradient. Optional.
+  Tensor row_shares;
 };
 
 }  // namespace sparse_attn::cuda

@@ -1,6 +1,7 @@
 // The operator for up to 64 tokens. Half a warp serves a problem of 16, a warp one of 32, and two warps the rest.
 #include <cstring>
 
+#include "finish.h"
 #include "row.h"
 
 namespace sparse_attn::cuda {
@@ -21,7 +22,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<N>) forward(const __gri
   team.dots(team.row(kWeights), call.q, queries, call.k, keys, shape.depth);
   if (team.lane < queries) Row<N>(call, team).forward(team.row(kWeights), team.row(kAdjacency));
   team.combine(call.out, queries, team.row(kWeights), call.v, keys, shape.value_depth);
-  team.combine(call.paths_shares, queries, team.row(kAdjacency), call.paths, keys, shape.path_columns);
+  team.combine(call.paths_shares ? call.paths_shares : call.paths_out, queries, team.row(kAdjacency), call.paths, keys, shape.path_columns);
 }
 
 template <int N>
@@ -38,7 +39,8 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<N>) backward(const __gr
   team.combine(call.q_grad, queries, team.row(kProducts), call.k, keys, shape.depth);
   team.combine(call.k_grad, keys, team.column(kProducts), call.q, queries, shape.depth);
   team.combine(call.v_grad, keys, team.column(kWeights), call.out_grad, queries, shape.value_depth);
-  team.combine(call.paths_grad_shares, keys, team.column(kAdjacency), call.paths_out_grad, queries, columns);
+  team.combine(call.paths_shares ? call.paths_shares : call.paths_grad, keys, team.column(kAdjacency),
+               call.paths_out_grad, queries, columns);
 }
 
 template <int N>
@@ -70,5 +72,6 @@ const char* sparse_attn_launch(const void* packed, std::int64_t bytes, int backw
   cudaError_t error = cudaSetDevice(device);
   const auto run = tokens <= 16 ? launch<16> : tokens <= 32 ? launch<32> : launch<64>;
   if (!error) error = run(call, backward, static_cast<cudaStream_t>(handle));
+  if (!error) error = launch_finish(call, backward, static_cast<cudaStream_t>(handle));
   return error ? cudaGetErrorString(error) : nullptr;
 }

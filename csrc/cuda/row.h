@@ -19,12 +19,12 @@ class Row {
         keys_(static_cast<int>(call.shape.keys)),
         scale_(static_cast<float>(call.scale)),
         gate_scale_(static_cast<float>(call.gate_scale)),
-        bias_(team.template at<float>(call.gate_bias)),
+        bias_(call.gate_bias ? team.template at<float>(call.gate_bias) : static_cast<float>(call.fixed_bias)),
         allowed_(find_allowed()) {}
 
   // `weights` enters as the products, and leaves as A·w·m/Z. `adjacency` gets A.
   ALWAYS_INLINE void forward(Line weights, Line adjacency) const {
-    if (call_.penalty_shares) store_penalty(weights);
+    if (call_.row_shares) store_penalty(weights);
     const Keys edges = allowed_ & decide(weights), counted = call_.normalize_kept ? edges : allowed_;
     float top = call_.add_zero_attn ? 0 : -INFINITY;
     for (int j = 0; j < keys_; ++j) {
@@ -52,7 +52,7 @@ class Row {
   ALWAYS_INLINE void backward(Line products, Line weights, Line adjacency) const {
     const Keys edges = stored_edges(), alive = survivors();
     const float shift = at<float>(call_.softmax, 0), reciprocal = at<float>(call_.softmax, 1);
-    const float penalty_weight = call_.penalty_weight ? at<float>(call_.penalty_weight) : 0;
+    const float penalty_weight = call_.penalty_grad ? at<float>(call_.penalty_grad) / at<float>(call_.pair_count) : 0;
     const auto share = [&](int j) { return expf(log_weight(score(products[j], j), shift)) * reciprocal; };
 
     float out_dot = 0, bias_grad = 0;
@@ -67,13 +67,13 @@ class Row {
                                                          : all_gradient(allowed, kept, part, weights[j], out_dot);
       const float gate_grad =
           allowed && call_.straight_through ? through_gate(gradient.edge + adjacency[j], gate_exp(products[j])) : 0;
-      const float slope = call_.penalty_weight ? penalty_slope(exp_pair(clamp(logit, kLogitLimit))) : 0;
+      const float slope = call_.penalty_grad ? penalty_slope(exp_pair(clamp(logit, kLogitLimit))) : 0;
       bias_grad += gate_grad;
       products[j] = allowed ? fma(fma(penalty_weight, slope, gate_grad), gate_scale_, gradient.score * scale_) : 0;
       weights[j] = kept && has(alive, j) ? part * dropout_factor() : 0;
       adjacency[j] = kept;
     }
-    if (team_.stores) at<float>(call_.gate_bias_shares) = bias_grad;
+    if (team_.stores && call_.row_shares) at<float>(call_.row_shares) = bias_grad;
   }
 
  private:
@@ -149,7 +149,7 @@ class Row {
       const float logit = products[j] * gate_scale_;
       if (has(allowed_, j)) sum += penalty_term(logit, exp_pair(clamp(logit, kLogitLimit)));
     }
-    if (team_.stores) at<float>(call_.penalty_shares, 0) = sum, at<float>(call_.penalty_shares, 1) = __popcll(allowed_);
+    if (team_.stores) at<float>(call_.row_shares, 0) = sum, at<float>(call_.row_shares, 1) = __popcll(allowed_);
   }
 
   const Call& call_;

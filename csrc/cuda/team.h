@@ -99,6 +99,7 @@ class Team {
       float4 sums[kChunk / 4] = {};
       for (int n = 0; n < terms && lane < rows; ++n) {
         const float w = weights[n];
+        if (w == 0) continue;  // Padding may hold anything, and a weight of zero would not stop a NaN.
         UNROLL(4)
         for (int c = 0; c < kChunk / 4; ++c) {
           if (4 * c >= columns) break;

@@ -1,12 +1,9 @@
-"""The passes of the two GPU kernels. A kernel writes shares of the sums over heads and rows, added up here.
+"""The passes of the two GPU kernels: what they allocate, and the check of every tensor that a kernel reads."""
 
-That needs no atomic operation between problems, so the sums are repeatable.
-"""
-
-import contextlib
+import functools
 import importlib
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,108 +12,143 @@ from sparse_attn._call import Operands, Options
 from sparse_attn.backends import results
 from sparse_attn.backends.results import ForwardResult, Gradients, Saved, Upstream
 
-Tensors = dict[str, Any]  # By their names in csrc/cuda/call.h. Each has four axes, or is None.
+KERNELS = ("cuda", "triton", "triton-tf32")
+# A row's packed edges take at most 1 KiB. With more keys, Triton's backward finds them again, slab by slab.
+KEYS_PER_SLAB = 8192
+
+# A kernel sees each tensor as [batch, head, token, column]. A dot is an axis that the tensor lacks. G counts
+# the keys' heads, V the values' columns, R the paths' and W the words of edges. The rest is the kernels' own.
+AXES = {
+    **dict.fromkeys(["q", "q_grad"], "BHQD"),
+    **dict.fromkeys(["k", "k_grad"], "BGKD"),
+    **dict.fromkeys(["v", "v_grad"], "BGKV"),
+    **dict.fromkeys(["out", "out_grad"], "BHQV"),
+    **dict.fromkeys(["paths", "paths_grad"], "B.KR"),
+    **dict.fromkeys(["paths_out", "paths_out_grad"], "B.QR"),
+    **dict.fromkeys(["gate_bias", "gate_bias_grad"], ".H.."),
+    **dict.fromkeys(["attn_mask", "mask_grad"], "BHQK"),
+    **dict.fromkeys(["penalty", "pair_count", "penalty_grad"], "B..."),
+    **{"query_mask": "B.Q.", "seed": "....", "softmax": "BHQ2", "edges": "BHQW", "out_dot": "BHQ1"},
+    **{
+        "paths_shares": "BHQR",
+        "paths_grad_shares": "BHKR",
+        "penalty_shares": "BH*2",
+        "gate_bias_shares": "BHK1",
+    },
+}
+_BROADCAST = ("gate_bias", "attn_mask", "mask_grad")
+_LIKE_Q = ("q", "k", "v", "out", "out_grad", "q_grad", "k_grad", "v_grad")
+_DTYPES = {"query_mask": torch.bool, "seed": torch.int64, "edges": torch.int32}
+_FORWARD = (*Operands._fields, *ForwardResult._fields[:-1])
+_BACKWARD = (*Operands._fields, *Saved._fields[:-1], *Upstream._fields[:3], *Gradients._fields)
+_LARGEST = torch.finfo(torch.float32).max
+
+Tensors = dict[str, Tensor]  # By their names in AXES.
+Strides = tuple[int, ...]
+Layout = tuple[tuple[str, torch.Size, Strides, torch.dtype, torch.device], ...]
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    depth: int
+    value_depth: int
+    columns: int
+
+
+class Call(NamedTuple):
+    """One pass, with its inputs checked and its results allocated."""
+
+    kernel: str
+    tensors: Tensors
+    options: Options
+    fixed_bias: float  # It counts where there is no tensor "gate_bias".
+    layout: Layout  # All of the tensors but their addresses, as a key for caches.
+    sizes: Sizes
+    strides: dict[str, Strides]
+
+
+class Passes:
+    def __init__(self, kernel: str) -> None:
+        self._kernel = kernel
+
+    @functools.cached_property
+    def _launch(self) -> Any:
+        return importlib.import_module(f"sparse_attn.backends.{self._kernel.partition('-')[0]}.launch")
+
+    def forward(self, x: Operands, options: Options) -> ForwardResult:
+        result = results.allocate_forward(x, options)
+        if not results.has_pairs(x):
+            return results.zeroed(result)
+        self._run(self._launch.forward, _FORWARD, (*x, *result[:-1]), x, options)
+        return result
+
+    def backward(self, x: Operands, options: Options, saved: Saved, upstream: Upstream) -> Gradients:
+        gradients = results.allocate_backward(x, saved, upstream)
+        if not results.has_pairs(x):
+            return results.zeroed(gradients)
+        self._run(self._launch.backward, _BACKWARD, (*x, *saved[:-1], *upstream[:3], *gradients), x, options)
+        return gradients
+
+    def _run(self, launch: Any, names: tuple[str, ...], values: Any, x: Operands, options: Options) -> None:
+        tensors = {name: value for name, value in zip(names, values, strict=True) if value is not None}
+        bias = 0.0
+        if not isinstance(x.gate_bias, Tensor):
+            del tensors["gate_bias"]
+            bias = x.gate_bias if abs(x.gate_bias) <= _LARGEST else math.inf * x.gate_bias
+        if x.paths is not None and not x.paths.shape[2]:
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("paths")}
+        if x.attn_mask is not None and x.attn_mask.dtype not in (torch.bool, x.q.dtype):
+            tensors["attn_mask"] = x.attn_mask.float()
+        layout = tuple([(name, t.shape, t.stride(), t.dtype, t.device) for name, t in tensors.items()])
+        call = Call(self._kernel, tensors, options, bias, layout, *_check(layout))
+        if (index := layout[0][4].index) is None or index == torch.cuda.current_device():
+            launch(call)
+        else:
+            with torch.cuda.device(index):
+                launch(call)
+
+
+@functools.lru_cache(1024)
+def _check(layout: Layout) -> tuple[Sizes, dict[str, Strides]]:
+    """The registered operator can be called with anything, and no pointer may go unchecked."""
+    shapes, (*_, dtype, device) = {name: shape for name, shape, *_ in layout}, layout[0]
+    (batch, heads, queries, depth), (_, key_heads, keys, value_depth) = shapes["q"], shapes["v"]
+    sizes = Sizes(batch, heads, key_heads, queries, keys, depth, value_depth, shapes.get("paths", [0])[-1])
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16) or not key_heads or heads % key_heads:
+        raise ValueError("the GPU kernels take q in float32, float16 or bfloat16, and whole groups of heads")
+    full = dict(zip("BHGQKDVR2W", (*sizes, 2, -(-keys // results.KEYS_PER_WORD)), strict=True))
+    for name, shape, _, own_dtype, own_device in layout:
+        wanted = [full[axis] for axis in AXES[name] if axis != "."]
+        if name in _BROADCAST:
+            wanted = [1 if size == 1 else n for size, n in zip(shape, wanted, strict=False)]
+        dtypes = [dtype if name in _LIKE_Q else _DTYPES.get(name, torch.float32)]
+        if list(shape) != wanted or (name == "attn_mask" and len(shape) != 4):
+            raise ValueError(f"{name} has the wrong shape")
+        if own_device != device or own_dtype not in dtypes + [torch.bool, dtype] * (name == "attn_mask"):
+            raise ValueError(f"{name} has the wrong dtype or device")
+    return sizes, {name: four_strides(name, shape, strides) for name, shape, strides, *_ in layout}
+
+
+@functools.lru_cache(4096)
+def four_strides(name: str, shape: torch.Size, strides: Strides) -> Strides:
+    """An axis that is absent, or of size 1, gets 0."""
+    steps = (0 if size == 1 else step for size, step in zip(shape, strides, strict=True))
+    return tuple(0 if axis == "." else next(steps, 0) for axis in AXES[name])
+
+
+@functools.cache
+def capability(device: int | None) -> tuple[int, int]:
+    """Of an NVIDIA GPU. An emulated one has no index, and passes for a Hopper."""
+    if device is None:
+        return 9, 0
+    return torch.cuda.get_device_capability(device) if torch.version.hip is None else (0, 0)
 
 
 def dropout_constants(options: Options) -> tuple[float, float]:
     """The least draw that survives, rounded up to the grid of the draws, and the survivors' factor."""
     p = options.dropout_p
     return math.ceil(p * 2**24) / 2**24, 1 / (1 - p) if p < 1 else 0.0
-
-
-class Passes:
-    """`kernel` is "cuda", "triton" or "triton-tf32"."""
-
-    def __init__(self, kernel: str) -> None:
-        self._kernel = kernel
-        self._launch = importlib.import_module(f"sparse_attn.backends.{kernel.partition('-')[0]}.launch")
-
-    def forward(self, x: Operands, options: Options) -> ForwardResult:
-        result = results.allocate_forward(x, options)
-        if not results.has_pairs(x):
-            return ForwardResult._make(part.zero_() for part in result)
-        batch, heads, queries, _ = x.q.shape
-        tensors = _operands(x) | {"out": result.out, "softmax": result.softmax}
-        if options.return_edges:
-            tensors["edges"] = result.edges
-        if result.paths_out.numel():
-            tensors["paths_shares"] = _shares(result.paths_out, heads)
-        if options.penalty:
-            tensors["penalty_shares"] = result.softmax.new_empty(batch, heads, queries, 2)  # Sum and count.
-        with _on(x.q.device):
-            self._launch.forward(self._kernel, tensors, options)
-        _add_up(tensors.get("paths_shares"), result.paths_out)
-        if options.penalty:
-            total, count = tensors["penalty_shares"].sum((1, 2)).unbind(1)
-            torch.div(total, torch.clamp(count, min=1, out=result.pair_count), out=result.penalty)
-        return result
-
-    def backward(self, x: Operands, options: Options, saved: Saved, upstream: Upstream) -> Gradients:
-        gradients = results.allocate_backward(x, upstream)
-        if not results.has_pairs(x):
-            return Gradients._make(part.zero_() for part in gradients)
-        tensors = _operands(x) | {name: getattr(gradients, name) for name in ("q_grad", "k_grad", "v_grad")}
-        tensors |= {"out": saved.out, "softmax": saved.softmax}
-        tensors["out_grad"] = _fit(upstream.out_grad, saved.out.shape, x.q.dtype, x.q.device)
-        if options.return_edges:
-            tensors["edges"] = saved.edges
-        if upstream.paths_out_grad is not None and gradients.paths_grad.numel():
-            shape = (*x.q.shape[:3], gradients.paths_grad.shape[2])
-            tensors["paths_out_grad"] = _fit(
-                upstream.paths_out_grad[:, None], shape, torch.float32, x.q.device
-            )
-            tensors["paths_grad_shares"] = _shares(gradients.paths_grad, x.q.shape[1])
-        if upstream.penalty_grad is not None:
-            tensors["penalty_weight"] = (upstream.penalty_grad / saved.pair_count).view(-1, 1, 1, 1)
-        with _on(x.q.device):
-            bias_shares = self._launch.backward(self._kernel, tensors, options)
-        _add_up(tensors.get("paths_grad_shares"), gradients.paths_grad)
-        torch.sum(bias_shares, (0, 2, 3), out=gradients.gate_bias_grad)
-        return gradients
-
-
-def _operands(x: Operands) -> Tensors:
-    """Every tensor gets the shape and type that the kernel assumes, or raises. No pointer goes unchecked."""
-    (batch, heads, queries, depth), keys, device = x.q.shape, x.k.shape[2], x.q.device
-    if x.q.dtype not in (torch.float32, torch.float16, torch.bfloat16) or x.gate_bias.dtype != torch.float32:
-        raise ValueError("the GPU kernels take q in float32, float16 or bfloat16, and gate_bias in float32")
-    tensors = {
-        "q": x.q,
-        "k": _fit(x.k, (batch, heads, keys, depth), x.q.dtype, device),
-        "v": _fit(x.v, (batch, heads, keys, x.v.shape[3]), x.q.dtype, device),
-        "gate_bias": _fit(x.gate_bias[:, None, None], (1, heads, 1, 1), torch.float32, device),
-    }
-    if x.paths is not None and x.paths.numel():
-        tensors["paths"] = _fit(
-            x.paths[:, None], (batch, heads, keys, x.paths.shape[2]), torch.float32, device
-        )
-    if x.attn_mask is not None:
-        dtype = x.attn_mask.dtype if x.attn_mask.dtype in (torch.bool, x.q.dtype) else torch.float32
-        tensors["attn_mask"] = _fit(x.attn_mask, (batch, heads, queries, keys), dtype, device)
-    if x.query_mask is not None:
-        tensors["query_mask"] = _fit(
-            x.query_mask[:, None, :, None], (batch, heads, queries, 1), torch.bool, device
-        )
-    if x.seed is not None:
-        tensors["seed"] = _fit(x.seed, (1, 1, 1, 1), torch.int64, device)
-    return tensors
-
-
-def _fit(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if tensor.dtype != dtype or tensor.device != device:
-        tensor = tensor.to(device, dtype)
-    return tensor if tensor.shape == shape else tensor.expand(shape)
-
-
-def _shares(total: Tensor, heads: int) -> Tensor:
-    """From [B, N, R] to [B, H, N, R]. A single head writes the total itself."""
-    return total[:, None] if heads == 1 else total.new_empty(len(total), heads, *total.shape[1:])
-
-
-def _add_up(shares: Tensor | None, total: Tensor) -> None:
-    if shares is not None and shares.shape[1] > 1:
-        torch.sum(shares, 1, out=total)
-
-
-def _on(device: torch.device) -> contextlib.AbstractContextManager:
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

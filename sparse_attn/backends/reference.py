@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from sparse_attn._call import AttentionResult, Operands, Options, accumulation_dtype
-from sparse_attn.backends import philox
+from sparse_attn.backends import masking, philox
 
-FORBIDDING_MASK = -9984.0  # -1e4, rounded to bfloat16
 PENALTY_KNEE = 20.0
 
 
-def attend(operands: Operands, options: Options) -> AttentionResult:
+def attend(operands: Operands, options: Options, edges: Tensor | None = None) -> AttentionResult:
+    """Given `edges`, it takes those for the gates' decisions."""
     dtype = operands.q.dtype
-    if _can_look_at(operands.q) and operands.gate_bias.isnan().any():
+    if _can_look_at(operands.q) and operands.bias_per_head().isnan().any():
         raise ValueError("gate_bias is NaN")
     sums = accumulation_dtype(dtype)
     with _without_autocast(operands.q):
-        out, paths, penalty, edges = _attend(operands.to(_working_dtype(operands, options)), options)
+        out, paths, penalty, edges = _attend(operands.to(_working_dtype(operands, options)), options, edges)
     return AttentionResult(
         out.to(dtype),
         None if paths is None else paths.to(sums),
@@ -28,12 +28,12 @@ def attend(operands: Operands, options: Options) -> AttentionResult:
     )
 
 
-def _attend(x: Operands, options: Options) -> AttentionResult:
+def _attend(x: Operands, options: Options, given: Tensor | None) -> AttentionResult:
+    x, allowed = _spell_out(x, options)
     product = x.q @ x.k.mT
-    allowed = allowed_pairs(x, options)
     logit = options.gate_scale * product
-    gate = logit + x.gate_bias[:, None, None]
-    edges = allowed & _decide(gate, x.seed, options)
+    gate = logit + x.bias_per_head()[:, None, None]
+    edges = allowed & (_decide(gate, x.seed, options) if given is None else given)
 
     score = _score(product, x.attn_mask, allowed, options)
     share, log_denominator = _softmax(score, edges if options.normalize == "kept" else allowed, options)
@@ -60,8 +60,7 @@ def _attend(x: Operands, options: Options) -> AttentionResult:
 def weights(operands: Operands, options: Options, edges: Tensor) -> Tensor:
     """A·w·m / Z for the edges that a back end found: [B, H, Nq, Nk], and a last column for add_zero_attn."""
     with _without_autocast(operands.q):
-        x = operands.to(_working_dtype(operands, options))
-        allowed = allowed_pairs(x, options)
+        x, allowed = _spell_out(operands.to(_working_dtype(operands, options)), options)
         score = _score(x.q @ x.k.mT, x.attn_mask, allowed, options)
         share, log_denominator = _softmax(score, edges if options.normalize == "kept" else allowed, options)
         kept = edges * share * _dropout(score, x.seed, options)
@@ -70,18 +69,15 @@ def weights(operands: Operands, options: Options, edges: Tensor) -> Tensor:
         return kept.to(operands.q.dtype)
 
 
-def allowed_pairs(x: Operands, options: Options) -> Tensor:
-    """Bool [B, H, Nq, Nk]."""
-    allowed = torch.ones(x.q.shape[2], x.k.shape[2], dtype=torch.bool, device=x.q.device)
-    if options.is_causal:
-        allowed = allowed.tril(options.query_offset)
-    if x.attn_mask is not None:
-        allowed = allowed & (
-            x.attn_mask if x.attn_mask.dtype == torch.bool else ~(x.attn_mask <= FORBIDDING_MASK)
-        )
-    if x.query_mask is not None:
-        allowed = allowed & x.query_mask[:, None, :, None]
-    return allowed.expand(*x.q.shape[:3], x.k.shape[2])
+def _spell_out(x: Operands, options: Options) -> tuple[Operands, Tensor]:
+    """Gives every head its own keys and values, and finds the allowed pairs [B, H, Nq, Nk]."""
+    if x.k.shape[1] != x.q.shape[1]:
+        k, v = (tensor.repeat_interleave(x.q.shape[1] // x.k.shape[1], 1) for tensor in (x.k, x.v))
+        x = x._replace(k=k, v=v)
+    allowed = masking.allowed_pairs(x, options).expand(*x.q.shape[:3], x.k.shape[2])
+    if masking.may_hide_tokens(x, options):
+        x = masking.clear_hidden(x, allowed.any(3), allowed.any(2))
+    return x, allowed
 
 
 def _decide(gate: Tensor, seed: Tensor | None, options: Options) -> Tensor:
@@ -98,6 +94,8 @@ def _decide(gate: Tensor, seed: Tensor | None, options: Options) -> Tensor:
 
 def _score(product: Tensor, mask: Tensor | None, allowed: Tensor, options: Options) -> Tensor:
     score = options.scale * product
+    if options.softcap:
+        score = options.softcap * torch.tanh(score / options.softcap)
     return score if mask is None or mask.dtype == torch.bool else score + torch.where(allowed, mask, 0)
 
 

@@ -1,11 +1,11 @@
-"""What the passes of every fused kernel return, and how it is laid out."""
+"""What the passes of every fused kernel take and return, and how it is laid out."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from sparse_attn._call import Operands, Options
+from sparse_attn._call import Operands, Options, accumulation_dtype
 
 KEYS_PER_WORD = 32
 
@@ -15,63 +15,85 @@ class Saved(NamedTuple):
 
     out: Tensor
     softmax: Tensor  # [B, H, Nq, 2]: each row's shift and 1 / denominator
-    pair_count: Tensor  # [B]: allowed pairs, at least 1
-    edges: Tensor  # int32 [B, H, Nq, words]
-    overflowed: Tensor  # bool []: whether the CPU ran forward in float64, so that `softmax` is of no use
+    pair_count: Tensor | None  # [B]: allowed pairs, at least 1
+    edges: Tensor | None  # int32 [B, H, Nq, words]. The bits past the last key mean nothing.
+    overflowed: (
+        Tensor | None
+    )  # bool []: whether the CPU ran forward in float64, so that `softmax` is of no use
 
 
 class ForwardResult(NamedTuple):
-    """An operator cannot return None, so a part that was not asked for is an empty tensor."""
-
     out: Tensor
-    paths_out: Tensor
-    penalty: Tensor
+    paths_out: Tensor | None
+    penalty: Tensor | None
     softmax: Tensor
-    pair_count: Tensor
-    edges: Tensor
-    overflowed: Tensor
+    pair_count: Tensor | None
+    edges: Tensor | None
+    overflowed: Tensor | None = None
 
     def saved(self) -> Saved:
         return Saved(self.out, self.softmax, self.pair_count, self.edges, self.overflowed)
 
 
 class Upstream(NamedTuple):
+    """What autograd hands to backward, and which of the rarer gradients it wants back."""
+
     out_grad: Tensor
     paths_out_grad: Tensor | None
     penalty_grad: Tensor | None
+    wants_bias: bool = False
+    wants_mask: bool = False
 
 
 class Gradients(NamedTuple):
     q_grad: Tensor
     k_grad: Tensor
     v_grad: Tensor
-    paths_grad: Tensor
-    gate_bias_grad: Tensor
+    paths_grad: Tensor | None
+    gate_bias_grad: Tensor | None  # [H]
+    mask_grad: Tensor | None
+
+
+_Parts = TypeVar("_Parts", ForwardResult, Gradients)
 
 
 def allocate_forward(x: Operands, options: Options) -> ForwardResult:
-    batch, heads, queries, _ = x.q.shape
-    words = (x.k.shape[2] + KEYS_PER_WORD - 1) // KEYS_PER_WORD
-    sums = x.gate_bias.new_empty
-    return ForwardResult(
-        out=_laid_out_like(x.q, x.v.shape[3]),
-        paths_out=sums(0 if x.paths is None else (batch, queries, x.paths.shape[2])),
-        penalty=sums(batch if options.penalty else 0),
-        softmax=sums(batch, heads, queries, 2),
-        pair_count=sums(batch if options.penalty else 0),
-        edges=x.q.new_zeros((batch, heads, queries, words) if options.return_edges else 0, dtype=torch.int32),
-        overflowed=x.q.new_zeros(() if x.q.is_cpu else 0, dtype=torch.bool),
+    q = x.q
+    (batch, heads, queries, _), (_, _, keys, value_depth) = q.shape, x.v.shape
+    softmax = q.new_empty((batch, heads, queries, 2), dtype=accumulation_dtype(q.dtype))
+    penalty = pair_count = edges = None
+    if options.penalty:
+        penalty = softmax.new_empty((batch,))
+        pair_count = torch.empty_like(penalty)
+    if options.return_edges:
+        words = (keys + KEYS_PER_WORD - 1) // KEYS_PER_WORD
+        edges = q.new_empty((batch, heads, queries, words), dtype=torch.int32)
+    paths = None if x.paths is None else softmax.new_empty((batch, queries, x.paths.shape[2]))
+    return ForwardResult(_laid_out_like(q, value_depth), paths, penalty, softmax, pair_count, edges)
+
+
+def allocate_backward(x: Operands, saved: Saved, upstream: Upstream) -> Gradients:
+    sums = saved.softmax.new_empty
+    return Gradients(
+        _laid_out_like(x.q),
+        _laid_out_like(x.k),
+        _laid_out_like(x.v),
+        None if x.paths is None or upstream.paths_out_grad is None else sums(x.paths.shape),
+        sums(x.q.shape[1]) if upstream.wants_bias else None,
+        sums(x.attn_mask.shape) if upstream.wants_mask and x.attn_mask is not None else None,
     )
 
 
-def allocate_backward(x: Operands, upstream: Upstream) -> Gradients:
-    q, k, v = (_laid_out_like(tensor, tensor.shape[3]) for tensor in (x.q, x.k, x.v))
-    paths = x.gate_bias.new_empty(0 if x.paths is None or upstream.paths_out_grad is None else x.paths.shape)
-    return Gradients(q, k, v, paths, x.gate_bias.new_empty(x.q.shape[1]))
-
-
 def has_pairs(x: Operands) -> bool:
-    return 0 not in x.q.shape[:3] and x.k.shape[2] > 0
+    batch, heads, queries, _ = x.q.shape
+    return batch * heads * queries * x.k.shape[2] > 0
+
+
+def zeroed(parts: _Parts) -> _Parts:
+    for part in parts:
+        if part is not None:
+            part.zero_()
+    return parts
 
 
 def unpack_edges(words: Tensor, keys: int) -> Tensor:
@@ -79,12 +101,14 @@ def unpack_edges(words: Tensor, keys: int) -> Tensor:
     return (words[..., None] & bits).bool().flatten(-2)[..., :keys].contiguous()
 
 
-def _laid_out_like(tensor: Tensor, width: int) -> Tensor:
+def _laid_out_like(tensor: Tensor, width: int | None = None) -> Tensor:
     """Keeps the heads inside the tokens if `tensor` does, so that a layer can merge them without a copy."""
-    batch, heads, tokens, _ = tensor.shape
-    row = max(width, 1)
-    if tensor.stride(1) < tensor.stride(2):
+    batch, heads, tokens, depth = tensor.shape
+    width = depth if width is None else width
+    _, head_stride, token_stride, _ = tensor.stride()
+    if head_stride < token_stride:
+        row = max(width, 1)
         return tensor.new_empty_strided(
             (batch, heads, tokens, width), (tokens * heads * row, row, heads * row, 1)
         )
-    return tensor.new_empty(batch, heads, tokens, width)
+    return tensor.new_empty((batch, heads, tokens, width))

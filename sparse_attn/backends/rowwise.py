@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_attn.backends import ops
+from sparse_attn._modes import is_plain_backward, unobserved
+from sparse_attn.backends import standins
 from sparse_attn.backends.cpu import extension
 
 _WIDEST = 512  # Beyond it the matrix products are all that counts, and torch's are as fast.
@@ -58,10 +59,10 @@ def reference(x: Tensor, steps: Sequence[Step]) -> Tensor:
 
 def _can_fuse(x: Tensor, steps: Sequence[Step], parameters: list[Tensor | None]) -> bool:
     return (
-        ops.can_fuse(x)
+        standins.can_fuse(x)
         and x.shape[-1] <= _WIDEST
         and all(0 < s.width <= _WIDEST and (s.kind != "gate" or s.width % _GATE_MULTIPLE == 0) for s in steps)
-        and ops.unobserved(*parameters)
+        and unobserved(*parameters)
         and all(p is None or (p.dtype == torch.float32 and p.is_contiguous()) for p in parameters)
     )
 
@@ -87,13 +88,13 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
         x, saved, *parameters = ctx.saved_tensors
-        if not ops.is_plain_backward(y_grad):
+        if not is_plain_backward(y_grad):
 
             def plain(x: Tensor, *values: Tensor) -> tuple[Tensor]:
                 steps = [Step._make((*step, *values[2 * n : 2 * n + 2])) for n, step in enumerate(ctx.plan)]
                 return (reference(x, steps),)
 
-            return None, *ops.differentiate(plain, [x, *parameters], ctx.needs_input_grad[1:], [y_grad])
+            return None, *standins.differentiate(plain, [x, *parameters], ctx.needs_input_grad[1:], [y_grad])
         grads = [None if parameter is None else torch.empty_like(parameter) for parameter in parameters]
         x_grad = x.new_empty(x.shape) if ctx.needs_input_grad[1] else None
         _launch(ctx.plan, {"x": x, "y_grad": y_grad, "x_grad": x_grad, "saved": saved}, parameters, grads)

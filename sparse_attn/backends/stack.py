@@ -14,7 +14,8 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn import functional as F
 
 from sparse_attn._call import Operands, Options
-from sparse_attn.backends import attend, ops
+from sparse_attn._modes import is_plain_backward
+from sparse_attn.backends import attend, standins
 from sparse_attn.backends.cpu import extension
 
 MOST_TOKENS = 32
@@ -95,12 +96,12 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         _, flat, tokens, context, *parameters = ctx.saved_tensors
         upstream = upstream[:3]
-        if ops.is_plain_backward(*upstream):
+        if is_plain_backward(*upstream):
             grads = [x if x is None else x.new_empty(x.shape) for x in (tokens, context, flat)]
             tensors = dict(zip(_GRADIENTS, [*upstream, *grads], strict=True))
             if _launch(ctx.plan, tokens=tokens, context=context, parameters=flat, **tensors):
                 return None, *grads[:2], *_unflatten_dense_tensors(grads[2], parameters)
-        return None, *ops.differentiate(
+        return None, *standins.differentiate(
             lambda tokens, context, *parameters: reference(ctx.plan, tokens, context, parameters),
             [tokens, context, *parameters],
             ctx.needs_input_grad[1:],

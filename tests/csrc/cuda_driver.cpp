@@ -17,7 +17,7 @@ std::deque<std::vector<char>> buffers;
 Tensor make(Type type, Index batch, Index heads, Index tokens, Index columns) {
   const Index sizes[] = {4, 2, 2, 1, 4, 8};
   auto& bytes = buffers.emplace_back(batch * heads * tokens * columns * sizes[Index(type)], 0x3C);
-  return {bytes.data(), {heads * tokens * columns, tokens * columns, columns, 1}, type};
+  return {bytes.data(), {heads * tokens * columns, heads > 1 ? tokens * columns : 0, tokens > 1 ? columns : 0, 1}, type};
 }
 
 bool passes(Index heads, Index queries, Index keys, Type type) {
@@ -31,16 +31,19 @@ bool passes(Index heads, Index queries, Index keys, Type type) {
   for (Tensor* tensor : {&call.k, &call.k_grad}) *tensor = rows(keys, depth, type);
   for (Tensor* tensor : {&call.v, &call.v_grad}) *tensor = rows(keys, value_depth, type);
   for (Tensor* tensor : {&call.out, &call.out_grad}) *tensor = rows(queries, value_depth, type);
-  for (Tensor* tensor : {&call.paths, &call.paths_grad_shares}) *tensor = rows(keys, columns);
-  for (Tensor* tensor : {&call.paths_shares, &call.paths_out_grad}) *tensor = rows(queries, columns);
-  for (Tensor* tensor : {&call.softmax, &call.penalty_shares}) *tensor = rows(queries, 2);
-  for (Tensor* tensor : {&call.gate_bias, &call.penalty_weight, &call.gate_bias_shares}) *tensor = rows(queries, 1);
+  for (Tensor* tensor : {&call.paths, &call.paths_grad}) *tensor = make(Type::kFloat32, 1, 1, keys, columns);
+  for (Tensor* tensor : {&call.paths_out, &call.paths_out_grad}) *tensor = make(Type::kFloat32, 1, 1, queries, columns);
+  for (Tensor* tensor : {&call.softmax, &call.row_shares}) *tensor = rows(queries, 2);
+  for (Tensor* tensor : {&call.penalty, &call.pair_count, &call.penalty_grad}) *tensor = make(Type::kFloat32, 1, 1, 1, 1);
+  call.gate_bias = rows(1, 1);
   call.attn_mask = rows(queries, keys, type == Type::kFloat32 ? Type::kBool : type);
   call.query_mask = rows(queries, 1, Type::kBool);
   call.edges = rows(queries, (keys + kKeysPerWord - 1) / kKeysPerWord, Type::kInt32);
   call.seed = make(Type::kInt64, 1, 1, 1, 1);
-  for (const int backward : {0, 1})
+  for (const int backward : {0, 1}) {
+    if (heads > 1) call.paths_shares = rows(backward ? keys : queries, columns);
     if (const char* error = sparse_attn_launch(&call, sizeof call, backward, 0, nullptr)) return std::puts(error), false;
+  }
   return true;
 }
 

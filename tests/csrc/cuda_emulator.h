@@ -71,7 +71,7 @@ inline cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess 
 template <class Call>
 cudaError_t cudaFuncSetAttribute(void (*)(Call), int, int bytes) {
   emulator::shared_limit = bytes;
-  return bytes <= 99 * 1024 ? cudaSuccess : cudaErrorInvalidValue;  // The least of any GPU since Ampere.
+  return bytes <= 64 * 1024 ? cudaSuccess : cudaErrorInvalidValue;  // Turing's, the least of any GPU since.
 }
 
 template <class Call>

@@ -24,11 +24,16 @@ class RandomCall {
  public:
   explicit RandomCall(unsigned seed) : random_(seed) {
     const Index tokens = std::array<Index, 4>{8, 32, 100, 300}[seed % 4], problems = tokens > 32 ? 2 : 7;
-    const Shape s = inputs_.shape = {pick(problems), pick(3), pick(tokens), pick(tokens), pick(37), pick(20), pick(6)};
-    inputs_.options = {coin(), pick(9) - 1, coin() ? 0.25 : 0, 0.5, 0.75, Gates(pick(3) - 1), coin(), coin(), coin(), seed};
+    const Index group = pick(4) == 1 ? 2 : 1, offset = pick(9) - 1;
+    const Shape s = inputs_.shape = {pick(problems), group * pick(3 / group + group - 1), pick(tokens), pick(tokens),
+                                     pick(37), pick(20), pick(6), group};
+    const Band band = {pick(3) == 1 ? offset - pick(tokens) : -kUnlimited, coin() ? offset : kUnlimited};
+    inputs_.options = {band, offset, coin() ? 0.25 : 0, 0.5, 0.75, pick(3) == 1 ? 1.5 : 0, Gates(pick(3) - 1),
+                       coin(), coin(), coin(), seed};
     inputs_.q = input<Real>({s.batch, s.heads, s.queries, s.depth});
-    inputs_.k = input<Real>({s.batch, s.heads, s.keys, s.depth});
-    inputs_.v = input<Real>({s.batch, s.heads, s.keys, s.value_depth});
+    inputs_.k = input<Real>({s.batch, s.heads / group, s.keys, s.depth});
+    inputs_.v = input<Real>({s.batch, s.heads / group, s.keys, s.value_depth});
+    inputs_.k.grouped = inputs_.v.grouped = true;
     inputs_.paths = input<Real>({s.batch, 1, s.keys, s.path_columns});
     inputs_.gate_bias = input<Real>({1, s.heads, 1, 1});
     if (coin()) inputs_.query_mask = input<std::uint8_t>({s.batch, 1, s.queries, 1});
@@ -58,8 +63,13 @@ class RandomCall {
     b.paths_out_grad = input<Real>({s.batch, 1, s.queries, s.path_columns});
     b.penalty_grad = input<Real>({s.batch, 1, 1, 1});
     output(b.q_grad, "q_grad", {s.batch, s.heads, s.queries, s.depth});
-    output(b.k_grad, "k_grad", {s.batch, s.heads, s.keys, s.depth});
-    output(b.v_grad, "v_grad", {s.batch, s.heads, s.keys, s.value_depth});
+    output(b.k_grad, "k_grad", {s.batch, s.heads / s.group, s.keys, s.depth});
+    output(b.v_grad, "v_grad", {s.batch, s.heads / s.group, s.keys, s.value_depth});
+    b.k_grad.grouped = b.v_grad.grouped = true;
+    if (inputs_.additive_mask && coin()) {
+      b.mask_shares = pick(s.batch);
+      output(b.mask_grad, "mask_grad", {b.mask_shares, coin() ? s.heads : 1, coin() ? s.queries : 1, s.keys}, 0);
+    }
     output(b.paths_grad, "paths_grad", {s.batch, 1, s.keys, s.path_columns});
     output(b.gate_bias_grad, "gate_bias_grad", {1, s.heads, 1, 1});
     if (!kernel.forward(f, layout, 2) || !kernel.backward(b, layout, 2)) std::abort();
@@ -93,8 +103,8 @@ class RandomCall {
     return view<const T>(values->data(), sizes, pick(4) == 1);
   }
 
-  View<const Real> output(View<Real>& target, const char* name, Sizes sizes) {
-    Real* data = (outputs_[name] = std::vector<Real>(count(sizes), NAN)).data();
+  View<const Real> output(View<Real>& target, const char* name, Sizes sizes, Real fill = NAN) {
+    Real* data = (outputs_[name] = std::vector<Real>(count(sizes), fill)).data();
     target = view(data, sizes);
     return view<const Real>(data, sizes);
   }
@@ -180,7 +190,7 @@ std::vector<float> run_stack(const Kernel<float>& kernel, unsigned seed) {
   stack::Call<float> call = {};
   call.attention.shape = {batch, heads, count, keys, depth, depth, columns};
   for (Index n = b.pick(2); n > 0; --n)
-    call.blocks.push_back({{false, 0, 0, 0.5, 0.25, Gates(b.pick(3) - 1), true, n == 1, false, seed}, b.pick(40), 0.1, 0.1});
+    call.blocks.push_back({{{}, 0, 0, 0.5, 0.25, 0, Gates(b.pick(3) - 1), true, n == 1, false, seed}, b.pick(40), 0.1, 0.1});
   call.attention.additive_mask = {b.input(heads * keys), {0, keys, 0, 1}};
   call.attention.paths = b.input(batch, keys, columns);
   call.parameters = b.input(call.parameter_count());

@@ -33,8 +33,8 @@ def built(root, lacking):
 def test_pip_built_it_without_spills(built):
     inspector = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
     usage = subprocess.check_output([inspector, "-res-usage", built], text=True)
-    assert {"sm_80", "sm_90"} == set(re.findall(r"arch = (sm_\d+)", usage))
-    assert re.findall(r"STACK:(\d+)", usage) == ["0"] * 12
+    assert {"sm_75", "sm_80", "sm_90"} == set(re.findall(r"arch = (sm_\d+)", usage))
+    assert re.findall(r"STACK:(\d+)", usage) == ["0"] * 24
     assert b"does not match" in library.load(str(built))(b"", 0, 0, 0, None)
 
 

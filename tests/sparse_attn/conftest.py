@@ -29,7 +29,8 @@ def select(request, monkeypatch):
         if request.node.get_closest_marker("cpu_only"):
             pytest.skip("only the CPU promises this")
         request.getfixturevalue(f"{backend}_kernel")
-        monkeypatch.setitem(FUSED, backend, devices.taking_cpu_tensors(backend))
+        limited = not request.node.get_closest_marker("many_tiles")
+        monkeypatch.setitem(FUSED, backend, devices.taking_cpu_tensors(backend, limited))
         launch = importlib.import_module(f"sparse_attn.backends.{backend}.launch")
         for name in ("forward", "backward"):
             monkeypatch.setattr(launch, name, devices.poisoning(getattr(launch, name)))
@@ -45,6 +46,15 @@ def kernel(request, monkeypatch):
 @pytest.fixture(params=["reference", *KERNELS, *GPU_KERNELS])
 def backend(request, monkeypatch):
     return select(request, monkeypatch)
+
+
+@pytest.fixture(params=["atomic", "repeatable"])
+def _each_backward(request, kernel):
+    if request.param == "repeatable" and kernel != "triton":
+        pytest.skip("it has one backward")
+    torch.use_deterministic_algorithms(request.param == "repeatable")
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(scope="session")
@@ -74,16 +84,10 @@ def triton_kernel(lacking):
 def _poison_results(monkeypatch):
     """Fills results with NaN, and watches for the rerun in float64, which would hide an unwritten one."""
     run = extension.run
-    written = {
-        "forward": ("out", "paths_out", "penalty", "softmax", "pair_count"),
-        "backward": ("q_grad", "k_grad", "v_grad", "paths_grad", "gate_bias_grad"),
-    }
 
-    def poisoned(direction, tensors, options):
-        for name in written[direction]:
-            if tensors[name] is not None:
-                tensors[name].fill_(float("nan"))
-        finite = run(direction, tensors, options)
+    def poisoned(direction, *call):
+        devices.poison(call[-1]._asdict(), call[-1]._fields)
+        finite = run(direction, *call)
         poisoned.overflows += not finite
         return finite
 

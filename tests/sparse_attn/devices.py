@@ -9,6 +9,7 @@ import torch
 from sparse_attn._call import AttentionResult, Operands
 from sparse_attn.backends.cuda import library
 from sparse_attn.backends.fused import FUSED
+from sparse_attn.backends.results import ForwardResult, Gradients
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 # Without a GPU: the most blocks of 64 threads, or tiles of 32 × 32 pairs, that a call may take.
@@ -46,36 +47,38 @@ def moved(tensor, device):
 
 
 def move(parts, device):
-    return (x if x is None or x.device == device else Move.apply(x, device) for x in parts)
+    return (Move.apply(x, device) if torch.is_tensor(x) and x.device != device else x for x in parts)
 
 
-def taking_cpu_tensors(name):
+def taking_cpu_tensors(name, limited):
     """The back end, which now moves a call to its device, and skips one that is beyond it."""
     backend = FUSED[name]
 
     def attend(x, options):
         x = Operands._make(move(x, DEVICE))
-        if refusal := backend.refusal(x):
+        if refusal := backend.refusal(x, options):
             pytest.skip(refusal)
         (batch, heads, queries, _), keys = x.q.shape, x.k.shape[2]
         work = batch * heads * math.ceil(queries / 32) * math.ceil(keys / 32)
-        if DEVICE.type == "cpu" and work > MOST_EMULATED[name]:
+        if limited and DEVICE.type == "cpu" and work > MOST_EMULATED[name]:
             pytest.skip("too large to emulate")
         return AttentionResult._make(move(backend.attend(x, options), torch.device("cpu")))
 
-    return backend._replace(refusal=lambda _: None, attend=attend)
+    return backend._replace(refusal=lambda *_: None, attend=attend)
+
+
+def poison(tensors, names):
+    """The CPU kernel adds to the mask's gradient, which it is given as zeros."""
+    for name in names:
+        if tensors.get(name) is not None and not (name == "mask_grad" and "q" not in tensors):
+            tensors[name].fill_(torch.nan if tensors[name].is_floating_point() else -1)
 
 
 def poisoning(launch):
-    """Wraps a kernel's pass, so that its results start as NaN."""
-    written = {
-        "forward": ("out", "softmax", "paths_shares", "penalty_shares"),
-        "backward": ("q_grad", "k_grad", "v_grad", "paths_grad_shares"),
-    }
+    """Wraps a GPU kernel's pass, so that its results start as NaN, and its edges as all there."""
 
-    def poisoned(kernel, tensors, options):
-        for name in set(written[launch.__name__]) & set(tensors):
-            tensors[name].fill_(torch.nan)
-        return launch(kernel, tensors, options)
+    def poisoned(call):
+        poison(call.tensors, (ForwardResult if launch.__name__ == "forward" else Gradients)._fields)
+        return launch(call)
 
     return poisoned

@@ -8,7 +8,7 @@ from sparse_attn import sparse_attention
 from sparse_attn.backends import philox, reference
 from sparse_attn.backends.cpu import extension
 
-DIFFERENTIABLE = ("q", "k", "v", "paths", "gate_bias")
+DIFFERENTIABLE = ("q", "k", "v", "paths", "gate_bias", "attn_mask")
 
 
 def make_problem(
@@ -31,7 +31,7 @@ def differentiate(call, upstream=None):
     leaves = {
         name: call[name].detach().requires_grad_()
         for name in DIFFERENTIABLE
-        if torch.is_tensor(call.get(name))
+        if torch.is_tensor(call.get(name)) and (name != "attn_mask" or call[name].requires_grad)
     }
     result = sparse_attention(**{**call, **leaves})
     outputs = {name: part for name, part in result._asdict().items() if part is not None and name != "edges"}
@@ -51,6 +51,10 @@ def differentiate(call, upstream=None):
     }, upstream
 
 
+def repeated(tensor, heads):
+    return tensor.repeat_interleave(heads // tensor.shape[1], 1)
+
+
 def in_float64(call):
     return {n: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for n, x in call.items()}
 
@@ -67,7 +71,7 @@ def check_edges(edges, call):
     if not differs.any():
         return
     bias = torch.as_tensor(exact.get("gate_bias", 0.0)).reshape(-1, 1, 1)
-    gate = exact.get("gate_scale", 1) * exact["q"] @ exact["k"].mT + bias
+    gate = exact.get("gate_scale", 1) * exact["q"] @ repeated(exact["k"], edges.shape[1]).mT + bias
     level = 0.5
     if call.get("gates", "sample") == "sample":
         level = philox.uniforms(torch.tensor(call["seed"]), 0, gate.shape, call.get("query_offset", 0))
@@ -90,7 +94,12 @@ def check(call, upstream=None, overflows=False):
     # A score's gradient is ⟨dout, m·v⟩ - ⟨dout, out⟩, which is 0 in a row with one edge. The bias's
     # gradient is one sum over every pair, whose rounding errors add up like a random walk.
     out_dot = max((upstream.get("out", 0) * exact["out"]).sum(-1).abs().flatten().tolist(), default=0)
-    cancelling = {"dq": out_dot, "dk": out_dot, "dgate_bias": edges[:, 0].numel() ** 0.5}
+    cancelling = {
+        "dq": out_dot,
+        "dk": out_dot,
+        "dattn_mask": out_dot,
+        "dgate_bias": edges[:, 0].numel() ** 0.5,
+    }
     for name, value in found.items():
         assert (value.shape, value.dtype) == (plain[name].shape, plain[name].dtype), name
         if value.numel() == 0:

@@ -1,5 +1,7 @@
 """The fused kernels against float64, and against PyTorch's own attention."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparse_attn import sparse_attention
-from sparse_attn.backends import fused
+from sparse_attn.backends import fused, gpu, ops
 
 from .problems import check, differentiate, make_problem
 
@@ -74,12 +76,36 @@ def test_dtypes(kernel, dtype, tokens):
     check({**make_problem(queries=tokens, dtype=dtype), "dropout_p": 0.1, "backend": kernel})
 
 
-@pytest.mark.parametrize("gates", ["sample", "threshold"])
-def test_backward_redraws_the_edges_that_it_did_not_keep(kernel, gates, monkeypatch):
-    call = {**make_problem(3, 2, 30), "gates": gates, "seed": 1, "backend": kernel}
-    kept, upstream = differentiate(call)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"gates": "threshold"},
+        {"dropout_p": 0.2, "is_causal": True},
+        {"window_size": (5, 3), "query_offset": 30},
+    ],
+    ids=str,
+)
+@pytest.mark.usefixtures("_each_backward")
+def test_backward_finds_again_the_edges_that_it_did_not_keep(kernel, options, monkeypatch):
+    if kernel == "cuda":
+        pytest.skip("it always keeps them")
+    call = {**make_problem(1, 2, 40, 140, columns=1), **options, "seed": 1, "backend": kernel}
+    call["attn_mask"] = torch.randn(140, requires_grad=True) if "gates" in options else None
+    upstream = {
+        "out": torch.randn(1, 2, 40, 8),
+        "paths": torch.ones(1, 40, 1),
+        "logit_penalty": torch.ones(1),
+    }
+    kept = differentiate({**call, "return_edges": True}, upstream)[0]
     monkeypatch.setattr(fused, "MOST_KEYS_TO_KEEP_EDGES", 0)
-    torch.testing.assert_close(differentiate(call, upstream)[0], kept, rtol=0, atol=0)
+    monkeypatch.setattr(gpu, "KEYS_PER_SLAB", 64)
+    backward = mock.Mock(wraps=ops.PASSES[kernel].backward)
+    monkeypatch.setattr(ops.PASSES[kernel], "backward", backward)
+    found = differentiate(call, upstream)[0]
+    assert backward.call_args.args[2].edges is None
+    assert torch.equal(found["dpaths"][..., 0], kept["edges"].sum((1, 2)).float())
+    exactly = {"rtol": 0, "atol": 0} if kernel == "cpu" else {}  # Triton adds q's gradient up in other parts.
+    torch.testing.assert_close(found, {**kept, "edges": None}, **exactly)
 
 
 @pytest.mark.parametrize("used", ["out", "paths", "logit_penalty"])
@@ -143,6 +169,8 @@ def check_any(kernel, data):
     allowed = torch.rand(mask_shape) < draw(st.sampled_from([0.1, 0.8]))
     additive = torch.randn(mask_shape).masked_fill(~allowed, draw(st.sampled_from([-1e4, -torch.inf])))
     call["attn_mask"] = [None, allowed, additive][draw(st.integers(0, 2))]
+    if kernel != "cuda" and draw(st.booleans()):
+        call["k"], call["v"] = call["k"][:, :1], call["v"][:, :1]
     call["query_mask"] = torch.rand(pairs[0], pairs[2]) < 0.7 if draw(st.booleans()) else None
     call = {name: None if x is None else draw(restrided(x)) for name, x in call.items()}
     # Expanded columns add up coherently. This restores logits of unit size; test_extremes has large ones.
@@ -150,8 +178,14 @@ def check_any(kernel, data):
     flags = {
         name: draw(st.booleans()) for name in ("is_causal", "straight_through", "add_zero_attn", "penalty")
     }
+    if kernel != "cuda":
+        sides = st.sampled_from([-1, -1, 0, 5, 40, 2**31])
+        flags |= {"window_size": (draw(sides), draw(sides)), "softcap": draw(st.sampled_from([0.0, 0.7]))}
+        if call["attn_mask"] is not None and call["attn_mask"].is_floating_point():
+            call["attn_mask"].requires_grad_(draw(st.booleans()))
     check(
         {
+            "enable_gqa": True,
             **call,
             **flags,
             "backend": kernel,

@@ -18,7 +18,8 @@ def problem(*sizes, **options):
 @pytest.fixture
 def launched(cuda_kernel, triton_kernel, monkeypatch):
     """The kernels that have run forward."""
-    monkeypatch.setattr(backends, "_candidates", lambda _: ("cuda", "triton"))
+    monkeypatch.setattr(backends, "_candidates", backends._gpu_candidates)
+    monkeypatch.setattr(backends, "_warned", set())
     monkeypatch.setattr(self_check, "_verdicts", {})
     kernels, forward = [], gpu.Passes.forward
     monkeypatch.setattr(
@@ -28,7 +29,7 @@ def launched(cuda_kernel, triton_kernel, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("keys", "kernel"), [(64, "cuda"), (65, "triton")])
+@pytest.mark.parametrize(("keys", "kernel"), [(16, "cuda"), (17, "triton")])
 def test_the_length_decides_and_the_check_runs_once(launched, keys, kernel, dtype, recwarn):
     for _ in range(2):
         sparse_attention(**problem(3, keys, dtype=dtype))
@@ -47,7 +48,8 @@ def test_the_length_decides_and_the_check_runs_once(launched, keys, kernel, dtyp
 )
 def test_what_neither_serves_goes_to_the_reference(launched, options, backend, reason):
     call = problem(3, 65, **options)
-    assert sparse_attention(**call).out.isfinite().all()
+    with pytest.warns(RuntimeWarning, match=f"quadratic.*{reason}"):
+        assert sparse_attention(**call).out.isfinite().all()
     assert not launched
     with pytest.raises(ValueError, match=reason):
         sparse_attention(**call, backend=backend)

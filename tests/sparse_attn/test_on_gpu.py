@@ -22,7 +22,9 @@ def step(call, **options):
 
 
 @both
-def test_repeatable(name, tokens):
+def test_repeatable(name, tokens, request):
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     call = problem(3, 4, tokens)
     torch.testing.assert_close(*(step(call, seed=0, backend=name) for _ in range(2)), rtol=0, atol=0)
 

@@ -1,5 +1,7 @@
 """The operator among PyTorch's other features."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -28,11 +30,14 @@ def test_opcheck(everything):
             q, k, v, paths, bias, torch.randn(1, 1, 7, 5), torch.rand(2, 7) < 0.8, torch.tensor(1)
         )
         options = Options(dropout_p=0.2, is_causal=True, query_offset=2, return_edges=True)
+        operands = operands._replace(k=k[:, :1], v=v[:, :1])
+        options = options._replace(window_size=(3, -1), enable_gqa=True, softcap=2.0)
     result = passes.forward(operands, options)
-    upstream = [torch.randn_like(x) if x.numel() else None for x in result[:3]]
-    reports = [torch.library.opcheck(ops.backward, (*operands, *options, "cpu", *result.saved(), *upstream))]
-    leaves = [None if x is None else x.requires_grad_() for x in operands[:5]]
-    reports.append(torch.library.opcheck(ops.forward, (*leaves, *operands[5:], *options, "cpu")))
+    upstream = [x if x is None else torch.randn_like(x) for x in result[:3]] + [everything] * 2
+    call = ops.to_arguments("cpu", operands, options)
+    reports = [torch.library.opcheck(ops.backward, (*result.saved(), *upstream, *call))]
+    leaves = [None if x is None else x.clone().requires_grad_() for x in call[:6]]
+    reports.append(torch.library.opcheck(ops.forward, (*leaves, *call[6:])))
     assert all(set(report.values()) == {"SUCCESS"} for report in reports)
 
 
@@ -87,10 +92,51 @@ def test_without_gradients(mode):
         torch.testing.assert_close(sparse_attention(**call), expected, rtol=0, atol=0)
 
 
-def test_lazily_negated_input():
-    call = {**make_problem(), "seed": 1}
-    negated = torch.complex(call["v"], -call["v"]).conj().imag
-    assert torch.equal(sparse_attention(**{**call, "v": negated}).out, sparse_attention(**call).out)
+@pytest.mark.parametrize("name", ["q", "k", "v", "paths", "gate_bias", "attn_mask", "upstream"])
+def test_a_lazily_negated_tensor(backend, name):
+    def negated(x):
+        return torch.complex(x, -x).conj().imag
+
+    if backend == "cuda" and name == "attn_mask":
+        pytest.skip("it gives a mask no gradient")
+    call = {**make_problem(), "seed": 1, "backend": backend}
+    call["attn_mask"] = torch.randn(7, 7, requires_grad=name == "attn_mask")
+    expected, upstream = differentiate(call)
+    if name == "upstream":
+        upstream = {part: negated(gradient) for part, gradient in upstream.items()}
+    else:
+        call[name] = negated(call[name])
+    torch.testing.assert_close(differentiate(call, upstream)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "budget"),
+    [
+        ("aot_eager", 0.0),
+        ("aot_eager", 0.5),
+        ("region", 0.0),
+        pytest.param("inductor", 0.0, marks=pytest.mark.slow),
+    ],
+)
+def test_backward_has_forwards_edges_under_a_memory_budget(compiler, budget):
+    """With v = I, the output is the matrix of weights, whose transpose gives the gradient of v."""
+    region = getattr(torch.autograd.graph, "region_activation_memory_budget", None)
+    if compiler == "region" and region is None:
+        pytest.skip("this torch has no budgets for regions")
+
+    def attend(q, k, v):
+        with region(budget) if compiler == "region" else contextlib.nullcontext():
+            return sparse_attention(q, k, v).out, sparse_attention(q, k, v, dropout_p=0.3).out
+
+    q, k = (x.requires_grad_() for x in 0.4 * torch.randn(2, 2, 2, 12, 8))
+    v, upstream = torch.eye(12).repeat(2, 2, 1, 1).requires_grad_(), torch.randn(2, 2, 12, 12)
+    compiled = torch.compile(attend, backend=compiler.replace("region", "aot_eager"), fullgraph=True)
+    with torch._functorch.config.patch(activation_memory_budget=1.0 if compiler == "region" else budget):
+        first, second = compiled(q, k, v)
+        found = torch.autograd.grad([first, second], v, [upstream] * 2)[0]
+        assert not torch.equal(first, compiled(q, k, v)[0])
+    torch.testing.assert_close(found, (first + second).mT @ upstream)
+    assert ((first == 0) & (second != 0)).any()
 
 
 def test_meta_tensors_give_shapes():
@@ -130,10 +176,3 @@ def test_forward_mode_works_or_raises(mode):
         assert forward_ad.unpack_dual(sparse_attention(x, x, dual).out).tangent.any()
         with pytest.raises(ValueError, match="forward-mode"):
             sparse_attention(x, x, dual, backend="cpu")
-
-
-def test_a_mask_that_needs_a_gradient_gets_one_or_raises():
-    call = {**make_problem(), "attn_mask": torch.randn(7, 7, requires_grad=True)}
-    assert torch.autograd.grad(sparse_attention(**call).out.sum(), call["attn_mask"])[0].any()
-    with pytest.raises(ValueError, match="attn_mask needs a gradient"):
-        sparse_attention(**call, backend="cpu")

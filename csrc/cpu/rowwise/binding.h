@@ -35,29 +35,29 @@ inline Call<float> read_plan(const py::sequence& plan, Index groups, Index rows,
 inline Index saved_size(const Call<float>& call) { return call.groups * call.tiles() * call.saved_per_tile(); }
 
 // `parameters` and `grads` have a weight and a bias for each step, or None. Forward has no `grads`.
-inline Call<float> read_call(const py::sequence& plan, const TensorReader& tensors, const py::sequence& parameters,
+inline Call<float> read_call(const py::sequence& plan, Arguments tensors, const py::sequence& parameters,
                              const py::sequence& grads) {
-  Call<float> call = read_plan(plan, tensors.size("x", 0), tensors.size("x", 1), tensors.size("x", 2));
+  Call<float> call = read_plan(plan, ARGUMENT(tensors, x).size(0), ARGUMENT(tensors, x).size(1), ARGUMENT(tensors, x).size(2));
   const bool backward = grads.size() > 0;
   const Sizes in = {call.groups, kAbsent, call.rows, call.steps.front().in};
   const Sizes out = {call.groups, kAbsent, call.rows, call.steps.back().out};
   if (backward) {
-    tensors.read(call.y_grad, "y_grad", out);
-    tensors.read_if_present(call.x_grad, "x_grad", in);
+    ARGUMENT(tensors, y_grad).read(call.y_grad, out);
+    ARGUMENT(tensors, x_grad).read_if_present(call.x_grad, in);
   } else {
-    tensors.read(call.x, "x", in);
-    tensors.read(call.y, "y", out);
+    ARGUMENT(tensors, x).read(call.x, in);
+    ARGUMENT(tensors, y).read(call.y, out);
   }
-  if (backward || tensors.has("saved")) call.saved = tensors.contiguous(tensors.require("saved"), saved_size(call));
+  if (backward || ARGUMENT(tensors, saved)) call.saved = ARGUMENT(tensors, saved).contiguous(saved_size(call));
   if (reinterpret_cast<std::uintptr_t>(call.saved) % (kPadding * sizeof(float))) throw py::value_error("saved is unaligned");
   for (std::size_t s = 0; s < call.steps.size(); ++s) {
     Step<float>& step = call.steps[s];
     if (!step.weight_size()) continue;
-    step.weight = tensors.contiguous(parameters[2 * s], call.groups * step.weight_size());
-    if (backward) step.weight_grad = tensors.contiguous(grads[2 * s], call.groups * step.weight_size());
+    step.weight = Argument(parameters[2 * s], "a parameter").contiguous(call.groups * step.weight_size());
+    if (backward) step.weight_grad = Argument(grads[2 * s], "a parameter").contiguous(call.groups * step.weight_size());
     if (parameters[2 * s + 1].is_none()) continue;
-    step.bias = tensors.contiguous(parameters[2 * s + 1], call.groups * step.out);
-    if (backward) step.bias_grad = tensors.contiguous(grads[2 * s + 1], call.groups * step.out);
+    step.bias = Argument(parameters[2 * s + 1], "a parameter").contiguous(call.groups * step.out);
+    if (backward) step.bias_grad = Argument(grads[2 * s + 1], "a parameter").contiguous(call.groups * step.out);
   }
   return call;
 }

@@ -64,7 +64,7 @@ class Attention {
         const Bits allowed = mask.allowed(n), edges = gate.decide(weights, place, keys_, allowed, penalised ? &penalty : nullptr);
         pairs += to_real(popcount(allowed));
         RunningSoftmax softmax(options_.add_zero_attn);
-        softmax.add(weights, mask.additive(n), EveryKey{keys_.count}, static_cast<Real>(options_.scale),
+        softmax.add(weights, Scores(options_, weights, mask.additive(n), keys_.count), EveryKey{keys_.count},
                     options_.normalize_kept ? edges : allowed, finite);
         const Row& row = this->row(head, n) = {softmax.finish(), edges};
         if (!options_.normalize_kept) mask_column(weights, keys_.count, edges, 1);
@@ -98,8 +98,8 @@ class Attention {
         const Bits allowed = mask.allowed(n);
         Vec score_part[kKeysPerWord], edge_grad[kKeysPerWord];
         const SoftmaxBackward softmax = {row.normalizer, Vec{}, static_cast<Real>(options_.scale), true};
-        softmax.run(options_.normalize_kept, products, mask.additive(n), count, allowed, row.edges, weights_.column(n),
-                    score_part, edge_grad);
+        softmax.run(options_.normalize_kept, products, Scores(options_, products, mask.additive(n), count), count, allowed,
+                    row.edges, weights_.column(n), score_part, edge_grad);
         for (int j = 0; j < count; ++j) edge_grad[j] += edges_(j, n);
         unpack_edges(row.edges, count, edges_.column(n));
         bias_grad_[head] += gate.backward(products, count, allowed, score_part, edge_grad, penalty_weight);

@@ -24,11 +24,8 @@ if not PROBLEM and instruction_set not in INSTRUCTION_SETS:
     PROBLEM = f"SPARSE_ATTN_ISA is {instruction_set!r}. Unset it, or choose from {INSTRUCTION_SETS}"
 
 
-def run(direction: str, tensors: dict[str, torch.Tensor | None], options: Any) -> bool:
+def run(direction: str, *call: Any) -> bool:
     """Runs the "forward" or "backward" pass, and returns whether all that it computed was finite."""
     if PROBLEM:
         raise RuntimeError(PROBLEM)
-    seed = 0 if tensors["seed"] is None else int(tensors["seed"])
-    return getattr(module, direction)(
-        tensors, options, seed, instruction_set, layout, torch.get_num_threads()
-    )
+    return getattr(module, direction)(instruction_set, layout, torch.get_num_threads(), *call)

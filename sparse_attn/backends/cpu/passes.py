@@ -1,9 +1,12 @@
-"""Runs the kernel, and runs it again in float64 where float32 overflowed."""
+"""Runs the kernel. If a result is not finite, it clears the hidden tokens, and then resorts to float64."""
+
+import math
 
 import torch
 from torch import Tensor
 
 from sparse_attn._call import Operands, Options
+from sparse_attn.backends import masking
 from sparse_attn.backends.cpu import extension
 from sparse_attn.backends.results import (
     ForwardResult,
@@ -13,53 +16,66 @@ from sparse_attn.backends.results import (
     allocate_backward,
     allocate_forward,
     has_pairs,
+    zeroed,
 )
+
+_TASKS = 8  # For the threads to share, where problems add to one mask's gradient. It fixes the sums' order.
 
 
 def forward(x: Operands, options: Options, given_edges: Tensor | None = None) -> ForwardResult:
     result = allocate_forward(x, options)
-    if not _run("forward", x, options, given_edges, result):
-        _copy(result, forward(x.to(torch.float64), options))
-        result.overflowed.fill_(True)
-    return result
+    if not has_pairs(x):
+        return zeroed(result)
+    if extension.run("forward", x, options, given_edges, result):
+        return result
+    if masking.may_hide_tokens(x, options):
+        x = masking.without_hidden(x, options)
+        if extension.run("forward", x, options, given_edges, result):
+            return result
+    if x.q.dtype == torch.float64:
+        return result
+    _copy(result, forward(x.to(torch.float64), options))
+    return result._replace(overflowed=x.q.new_ones((), dtype=torch.bool))
 
 
 def backward(x: Operands, options: Options, saved: Saved, upstream: Upstream) -> Gradients:
-    gradients = allocate_backward(x, upstream)
-    edges = saved.edges if options.return_edges else None
-    read = {**saved._asdict(), **upstream._asdict()}
-    if saved.overflowed or not _run("backward", x, options, edges, gradients, **read):
-        if edges is None:
-            edges = forward(x, options._replace(return_edges=True)).edges
-        x, options = x.to(torch.float64), options._replace(return_edges=True)
-        optional = (upstream.paths_out_grad, upstream.penalty_grad)
-        upstream = Upstream(upstream.out_grad.double(), *(g if g is None else g.double() for g in optional))
-        _copy(gradients, backward(x, options, forward(x, options, edges).saved(), upstream))
+    gradients = allocate_backward(x, saved, upstream)
+    if not has_pairs(x):
+        return zeroed(gradients)
+    if not saved.overflowed:
+        if _run_backward(x, options, saved, upstream, gradients):
+            return gradients
+        if masking.may_hide_tokens(x, options):
+            x = masking.without_hidden(x, options)
+            if _run_backward(x, options, saved, upstream, gradients):
+                return gradients
+    if x.q.dtype == torch.float64:
+        return gradients
+    options = options._replace(return_edges=True)
+    edges = forward(x, options).edges if saved.edges is None else saved.edges
+    x = x.to(torch.float64)
+    upstream = Upstream._make(part.double() if isinstance(part, Tensor) else part for part in upstream)
+    _copy(gradients, backward(x, options, forward(x, options, edges).saved(), upstream))
     return gradients
 
 
-def _run(
-    direction: str,
-    x: Operands,
-    options: Options,
-    edges: Tensor | None,
-    results: ForwardResult | Gradients,
-    /,
-    **read: Tensor | None,
-) -> bool:
-    """Fills `results`. Returns False if float64 might do better."""
-    if not has_pairs(x):
-        for tensor in results:
-            tensor.zero_()
-        return True
-    tensors = {**x._asdict(), **results._asdict(), **read, "given_edges": edges}
-    if not options.penalty:
-        tensors["penalty"] = None
-    if not options.return_edges:
-        tensors["edges"] = None
-    return extension.run(direction, tensors, options) or x.q.dtype == torch.float64
+def _run_backward(x: Operands, options: Options, saved: Saved, upstream: Upstream, grads: Gradients) -> bool:
+    if grads.mask_grad is None:
+        return extension.run("backward", x, options, saved, upstream, grads)
+    # Each task adds to a share of its own. The kernel deals the batch out among the shares.
+    count, heads, *pairs = grads.mask_grad.shape
+    if count < len(x.q):
+        count = min(len(x.q), math.ceil(_TASKS / min(heads, x.k.shape[1])))
+    shares = grads.mask_grad if count == len(grads.mask_grad) else x.q.new_empty(count, heads, *pairs)
+    finite = extension.run("backward", x, options, saved, upstream, grads._replace(mask_grad=shares.zero_()))
+    if shares is not grads.mask_grad:
+        total = grads.mask_grad[0].copy_(shares[0])
+        for share in shares[1:]:
+            total += share
+    return finite
 
 
-def _copy(targets: tuple[Tensor, ...], sources: tuple[Tensor, ...]) -> None:
+def _copy(targets: tuple[Tensor | None, ...], sources: tuple[Tensor | None, ...]) -> None:
     for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+        if target is not None and source is not None:
+            target.copy_(source)

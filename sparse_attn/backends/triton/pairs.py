@@ -1,127 +1,144 @@
-"""What forward and backward share: a tile's addresses, masks and draws.
+"""The mathematics of a tile of pairs: draws, scores, masks and gradients.
 
-A view is the tuple (pointer, batch stride, head stride, token stride). Its columns are contiguous. Offsets
-to a tile take 64 bits, and those within it 32. `at` is the tuple (batch, head), in 64 bits.
+Nothing is contracted but what says `fma`, so all passes get the same bits.
 """
+
+import math
 
 import triton
 import triton.language as tl
 
-from sparse_attn.backends import philox, reference
+from sparse_attn.backends import masking, philox, reference
+from sparse_attn.backends.triton.tiles import INTERPRETED, address
 
 ROUNDS = tl.constexpr(philox.ROUNDS)
 GATE_STREAM, DROPOUT_STREAM = tl.constexpr(philox.GATE_STREAM), tl.constexpr(philox.DROPOUT_STREAM)
-FORBIDDING_MASK, PENALTY_KNEE = tl.constexpr(reference.FORBIDDING_MASK), tl.constexpr(reference.PENALTY_KNEE)
-KNEE_SLOPE = tl.constexpr(485165195.40979027)  # e^20 - e^-20
+FORBIDDING_MASK = tl.constexpr(masking.FORBIDDING_MASK)
+LOG2E = tl.constexpr(math.log2(math.e))
+KNEE = tl.constexpr(reference.PENALTY_KNEE * math.log2(math.e))
+KNEE_SLOPE = tl.constexpr(2 * math.sinh(reference.PENALTY_KNEE) * math.log(2))
 
 
 @triton.jit
-def key_order(KEYS: tl.constexpr):
-    """The key in each column of a tile.
-
-    A tensor core leaves columns 2t, 2t + 1, 2t + 8 and 2t + 9 in one thread. In this order they are four
-    neighbouring keys, whose draws come from one counter, so that no draw moves between threads.
-    """
-    column = tl.arange(0, KEYS)
-    return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2
-
-
-@triton.jit
-def address(view, at, first, tokens):
-    """Of the first column of the rows `first + tokens`."""
-    return (
-        view[0] + (at[0] * view[1] + at[1] * view[2] + tl.cast(first, tl.int64) * view[3]) + tokens * view[3]
-    )
-
-
-@triton.jit
-def _tile(view, at, first, tokens, count, columns, width):
-    """The addresses of a tile, and which of them exist."""
-    inside = (first + tokens < count)[:, None] & (columns < width)[None, :]
-    return address(view, at, first, tokens)[:, None] + columns[None, :], inside
-
-
-@triton.jit
-def load_tile(view, at, first, tokens, count, columns, width):
-    pointers, inside = _tile(view, at, first, tokens, count, columns, width)
-    return tl.load(pointers, inside, 0.0)
-
-
-@triton.jit
-def store_tile(view, at, first, tokens, count, columns, width, values):
-    pointers, inside = _tile(view, at, first, tokens, count, columns, width)
-    tl.store(pointers, values, inside)
-
-
-@triton.jit
-def multiply(a, b, total, PRECISION: tl.constexpr):
-    """total + a @ b, with `a` rounded to the type of `b`."""
-    if PRECISION == "interpreted":  # The interpreter multiplies bfloat16 wrongly.
-        return tl.dot(a.to(b.dtype).to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+def reciprocal(x):
+    if INTERPRETED:
+        return 1.0 / x
     else:
-        return tl.dot(a.to(b.dtype), b, total, input_precision=PRECISION)
-
-
-@triton.jit
-def live_rows(query_mask, at, first, rows, queries):
-    live = first + rows < queries
-    if query_mask is not None:
-        live &= tl.load(address(query_mask, at, first, rows), live, 0) != 0
-    return live
-
-
-@triton.jit
-def score_pairs(
-    products, scale, mask, at, first_row, rows, live, first_key, order, keys, reach, CAUSAL: tl.constexpr
-):
-    """Returns the scores, and which pairs are allowed. The mask's view has a fifth field, its key stride."""
-    allowed = live[:, None] & (first_key + order < keys)[None, :]
-    if CAUSAL:
-        allowed &= (first_key - first_row - reach + order)[None, :] <= rows[:, None]
-    scores = products * scale
-    if mask is not None:
-        starts = address(mask, at, first_row, rows) + tl.cast(first_key, tl.int64) * mask[4]
-        values = tl.load(starts[:, None] + (order * mask[4])[None, :], allowed, 0)
-        if values.dtype.is_floating():
-            allowed &= ~(values.to(tl.float32) <= FORBIDDING_MASK)
-            scores += tl.where(allowed, values.to(tl.float32), 0.0)
-        else:
-            allowed &= values != 0
-    return scores, allowed
-
-
-@triton.jit
-def uniforms(seed, STREAM: tl.constexpr, at, positions, first_key, KEYS: tl.constexpr):
-    """The draws of csrc/philox.h, in `key_order`."""
-    ROWS: tl.constexpr = positions.shape[0]
-    zeros = tl.zeros((ROWS, KEYS // 4), tl.uint32)
-    index = (first_key // 4 + tl.arange(0, KEYS // 4)).to(tl.uint32) | STREAM
-    counter = zeros + index[None, :], zeros + positions[:, None]
-    a, b, c, d = tl.philox(
-        seed, counter[0], counter[1], zeros + at[1].to(tl.uint32), zeros + at[0].to(tl.uint32), ROUNDS
-    )
-    words = tl.join(tl.join(a, c), tl.join(b, d)).reshape(ROWS, KEYS // 16, 4, 2, 2)
-    return (words.permute(0, 1, 3, 2, 4).reshape(ROWS, KEYS) >> 8 | 1).to(tl.float32) * 2.0**-24
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
 @triton.jit
 def below(x, limit):
     """The minimum, which passes on a NaN."""
-    return tl.where(x > limit, limit, x)
+    return tl.minimum(x, limit, tl.PropagateNan.ALL)
 
 
 @triton.jit
-def decide(products, gate_scale, bias, seed, at, positions, first_key, GATES: tl.constexpr):
-    """Returns which gates are open, and e^-g. Explicit fused operations give both passes the same bits."""
-    gate = tl.fma(products, gate_scale, bias)
-    down = tl.exp(below(-gate, 60.0))
-    if (
-        GATES == "sample"
-    ):  # u < σ(g) is u · (1 + e^-g) < 1. A NaN keeps its edge, so that it reaches the output.
-        draws = uniforms(seed, GATE_STREAM, at, positions, first_key, products.shape[1])
-        opened = ~(tl.fma(draws, down, draws) >= 1)
-    elif GATES == "threshold":
-        opened = ~(gate <= 0)
+def uniforms(seed, STREAM: tl.constexpr, at, positions, first_key, KEYS: tl.constexpr, ORDERED: tl.constexpr):
+    """The draws of csrc/philox.h, as [rows, keys]. If ORDERED, the keys are in `key_order`."""
+    ROWS: tl.constexpr = positions.shape[0]
+    n, zeros = tl.arange(0, KEYS // 4), tl.zeros((ROWS, KEYS // 4), tl.uint32)
+    index = (first_key // 4 + ((n & 3) * (KEYS // 16) + (n >> 2) if ORDERED else n)).to(tl.uint32) | STREAM
+    a, b, c, d = tl.philox(
+        seed, zeros + index[None, :], zeros + positions[:, None],
+        zeros + at[1].to(tl.uint32), zeros + at[0].to(tl.uint32), ROUNDS,
+    )  # fmt: skip
+    words = tl.join(tl.join(a, c), tl.join(b, d))
+    if ORDERED:
+        words = words.reshape(ROWS, KEYS // 16, 4, 2, 2).permute(0, 1, 3, 2, 4)
+    # The top 23 bits become a mantissa, which is cheaper than a conversion.
+    return (words.reshape(ROWS, KEYS) >> 9 | 0x3F800000).to(tl.float32, bitcast=True) - (1 - 2.0**-24)
+
+
+@triton.jit
+def tanh(x):
+    """As csrc/cpu/exp.h has it. The GPU's own instruction is only good to 11 bits."""
+    square = x * x
+    series = tl.fma(tl.fma(square, -0.00571703905, 0.0206505818), square, -0.0537434964)
+    series = tl.fma(tl.fma(series, square, 0.133314913), square, -0.333332839)
+    far = tl.fma(reciprocal(tl.exp2(tl.abs(x) * (2 * LOG2E)) + 1.0), -2.0, 1.0)
+    return tl.where(tl.abs(x) <= 0.625, tl.fma(series * square, x, x), tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def scores_of(products, scale, softcap):
+    """The scores without a mask, and their derivatives by the products."""
+    if softcap is None:
+        return products * scale, scale
     else:
-        opened = tl.full(products.shape, 1, tl.int1)
-    return opened, down
+        capped = tanh(products * (scale / softcap))
+        return capped * softcap, tl.fma(-capped, capped, 1.0) * scale
+
+
+@triton.jit
+def score_pairs(
+    products, scale, softcap, masks, at, first_row, rows, first_key, keys, sizes, lag, CAUSAL: tl.constexpr
+):
+    """The scores and slopes of a tile at an edge, and which pairs are allowed.
+
+    `rows` and `keys` broadcast to the tile. `sizes` is (queries, keys, reach). The view of `attn_mask` has a fifth field, its key stride.
+    """
+    attn_mask, query_mask = masks
+    live = first_row + rows < sizes[0]
+    if query_mask is not None:
+        live &= tl.load(address(query_mask, at, first_row, rows), live, 0) != 0
+    allowed = live & (first_key + keys < sizes[1])
+    if CAUSAL:
+        allowed &= first_key - first_row - sizes[2] + keys <= rows
+    if lag is not None:
+        allowed &= first_key - first_row - lag + keys >= rows
+    scores, slopes = scores_of(products, scale, softcap)
+    if attn_mask is not None:
+        starts = address(attn_mask, at, first_row, rows) + tl.cast(first_key, tl.int64) * attn_mask[4]
+        values = tl.load(starts + keys * attn_mask[4], allowed, 0)
+        if values.dtype.is_floating():
+            allowed &= ~(values.to(tl.float32) <= FORBIDDING_MASK)
+            scores += tl.where(allowed, values.to(tl.float32), 0.0)
+        else:
+            allowed &= values != 0
+    return scores, slopes, allowed
+
+
+@triton.jit
+def odds_against(products, gate_scale, bias):
+    """1 + e^-g, which is 1 / σ(g)."""
+    return 1.0 + tl.exp2(tl.fma(products, gate_scale, bias) * -LOG2E)
+
+
+@triton.jit
+def shares_of(scores, shift, inverse):
+    """w / Z. A dropped key may score far above the shift. At 2^80, its share counts as 1 all the same."""
+    return tl.exp2(below((scores - shift) * LOG2E, 80.0)) * inverse
+
+
+@triton.jit
+def pair_gradients(
+    products,
+    kept,
+    shares,
+    value_dots,
+    out_dots,
+    path_grads,
+    c,
+    KEPT: tl.constexpr,
+    STRAIGHT_THROUGH: tl.constexpr,
+):
+    """The gradients of q·k, of the gate and of the score. `value_dots` is dout·v, after dropout."""
+    slopes, gate_scale, bias, penalty_weight = c
+    if KEPT:
+        edge_grads = shares * (value_dots - out_dots)
+        grads, score_grads = tl.where(kept, edge_grads * slopes, 0.0), tl.where(kept, edge_grads, 0.0)
+        edge_grads = tl.where(kept, edge_grads, edge_grads * reciprocal(1.0 + shares))
+    else:
+        score_grads = shares * (tl.where(kept, value_dots, 0.0) - out_dots)
+        grads, edge_grads = score_grads * slopes, shares * value_dots
+    gate_grads = tl.zeros_like(grads)
+    if STRAIGHT_THROUGH:  # σ' is even, so this exponential never overflows.
+        small = tl.exp2(tl.abs(tl.fma(products, gate_scale, bias)) * -LOG2E)
+        large = reciprocal(1.0 + small)
+        gate_grads = (edge_grads + path_grads) * (small * large * large)
+        grads = tl.fma(gate_grads, gate_scale, grads)
+    if penalty_weight is not None:
+        rising = tl.exp2(tl.clamp(products * (gate_scale * LOG2E), -KNEE, KNEE))
+        grads = tl.fma(rising - reciprocal(rising), penalty_weight * gate_scale, grads)
+    return grads, gate_grads, score_grads
