@@ -1,6 +1,8 @@
 """The dual multiplier that trades sparsity against the other losses."""
 
 import math
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -18,6 +20,9 @@ class LossConstraint(NumberAssignment):
 
     The update uses the relative violation 2·(other - target) / (|other| + |target|). Near the target that
     is log(other / target), so it has no units, and it is bounded, so a spike cannot hijack λ.
+
+    The state and the result are float32 or better, whatever the model is cast to and whatever the losses are.
+    In half precision a step of log λ would round to nothing, and λ itself can overflow.
 
     Args:
         target: The level that the other losses must reach. It is a buffer, and may be assigned a number.
@@ -54,10 +59,10 @@ class LossConstraint(NumberAssignment):
             raise ValueError(f"limits must be (lowest, highest), but is {limits}")
         self.limits = (low, high)
         number = target.item() if isinstance(target, Tensor) and target.numel() == 1 else target
-        self.register_buffer("target", torch.tensor(checks.check_number("target", number, -1e38, 1e38)))
-        self.register_buffer("violation", torch.zeros(()))
         start = math.log(checks.check_number("multiplier", multiplier, low, high))
-        self.register_buffer("log_multiplier", torch.tensor(start))
+        level = checks.check_number("target", number, -1e38, 1e38)
+        for name, value in (("target", level), ("violation", 0.0), ("log_multiplier", start)):
+            self.register_buffer(name, torch.tensor(value, dtype=_wide(torch.get_default_dtype())))
 
     @property
     def multiplier(self) -> Tensor:
@@ -69,6 +74,7 @@ class LossConstraint(NumberAssignment):
             checks.check_tensor(name, loss, checks.FLOATS)
             if loss.ndim != 0:
                 raise ValueError(f"{name} must be a scalar, but has shape {list(loss.shape)}. Take its mean")
+        path_loss, other_losses = _widened(path_loss), _widened(other_losses)
         if self.training and self.synchronize:
             path_loss, other_losses = mean_over_ranks(path_loss), mean_over_ranks(other_losses)
         loss = path_loss + self.multiplier * (other_losses - self.target)
@@ -84,5 +90,32 @@ class LossConstraint(NumberAssignment):
         self.violation.copy_(torch.where(average.isfinite(), average, self.violation))
         self.log_multiplier.copy_(torch.where(average.isfinite(), stepped, self.log_multiplier))
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follows `.to()` and its kin to any device, but not into half precision."""
+
+        def convert(state: Tensor) -> Tensor:
+            result = fn(state)
+            return result if result.dtype == _wide(result.dtype) else state.to(result.device, torch.float32)
+
+        return super()._apply(convert, recurse)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        """With `assign=True` the buffers take the checkpoint's dtype."""
+        super()._load_from_state_dict(*arguments)
+        self._apply(_widened)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle may hold the state in half precision."""
+        super().__setstate__(state)
+        self._apply(_widened)
+
     def extra_repr(self) -> str:
         return f"target={self.target.item():g}, multiplier={self.multiplier.item():g}"
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x if x.dtype == _wide(x.dtype) else x.float()

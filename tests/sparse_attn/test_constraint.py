@@ -1,5 +1,9 @@
+import math
+import pickle
+
 import pytest
 import torch
+from torch import nn
 
 from sparse_attn import LossConstraint
 
@@ -38,6 +42,54 @@ def test_the_multiplier_stays_within_its_limits_and_is_saved():
     constraint.target = 3
     restored.load_state_dict(constraint.state_dict())
     assert (restored.multiplier.item(), restored.target.item()) == pytest.approx((2, 3))
+
+
+def cast(dtype):
+    return nn.Sequential(LossConstraint(0.125, multiplier=2**20)).to(dtype)[0]
+
+
+def built_in(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        return LossConstraint(0.125, multiplier=2**20)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def narrow_state(dtype):
+    return {name: x.to(dtype) for name, x in LossConstraint(0.125, multiplier=2**20).state_dict().items()}
+
+
+def assigned(dtype):
+    constraint = LossConstraint(1.0)
+    constraint.load_state_dict(narrow_state(dtype), assign=True)
+    return constraint
+
+
+def unpickled(dtype):
+    constraint = LossConstraint(1.0)
+    constraint._buffers.update(narrow_state(dtype))
+    return pickle.loads(pickle.dumps(constraint))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("make", [cast, built_in, assigned, unpickled])
+def test_the_multiplier_adapts_in_a_half_precision_model(make, dtype):
+    """The violation is 2·(3 - 4) / (3 + 4) throughout, and its moving average starts at 0."""
+    constraint, start = make(dtype), torch.tensor(math.log(2**20))
+    start = (start if make in (cast, built_in) else start.to(dtype)).item()
+    losses = torch.tensor([30, 3 / 32], dtype=dtype)
+    assert constraint(*losses).item() == pytest.approx(30 - math.exp(start) / 32)
+    for _ in range(99):
+        constraint(*losses)
+    moved = -0.02 * 2 / 7 * sum(1 - 0.9**step for step in range(1, 101))
+    assert constraint.multiplier.item() == pytest.approx(math.exp(start + moved), rel=1e-4)
+
+
+def test_the_state_follows_a_model_to_float64_and_to_its_device():
+    assert {x.dtype for x in cast(torch.float64).buffers()} == {torch.float64}
+    moved = LossConstraint(1.0).to("meta", torch.bfloat16)
+    assert {(x.device.type, x.dtype) for x in moved.buffers()} == {("meta", torch.float32)}
 
 
 def test_bad_input():
