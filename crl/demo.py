@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib import pyplot
 
 from crl import plots
 from crl.parameters.estimator import ParameterVAE
 from crl.reproduce.scoring import score
-from crl.systems import simulate
+from crl.systems import Simulation, simulate
+from crl.training import check_device
 
 _SETTINGS: dict[str, Any] = {"max_steps": 700}
 _STORY = """\
@@ -17,10 +19,21 @@ A particle on a spring that is slack near the origin. Each trajectory has its ow
 dampings c_x and c_y. The model sees x, y, vx and vy, and is told only that there are three constants."""
 
 
-def run(folder: Path, seed: int) -> None:
-    print(_STORY, flush=True)
-    train, test = simulate("local_particle", 5000, seed=seed), simulate("local_particle", 5000, seed=seed + 1)
-    model = ParameterVAE(3, seed=seed, verbose=True, **_SETTINGS).fit(train.states)
+def simulations(seed: int) -> tuple[Simulation, Simulation]:
+    """One to fit, and one to score on."""
+    return simulate("local_particle", 5000, seed=seed), simulate("local_particle", 5000, seed=seed + 1)
+
+
+def estimator(seed: int, device: str) -> ParameterVAE:
+    return ParameterVAE(3, seed=seed, device=device, **_SETTINGS)
+
+
+def run(folder: Path, seed: int, device: str | None) -> None:
+    """Without a `device`, it takes the GPU if there is one."""
+    chosen = check_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    print(f"{_STORY}\nTraining on {chosen}.", flush=True)
+    train, test = simulations(seed)
+    model = estimator(seed, str(chosen)).set_params(verbose=True).fit(train.states)
     scores = score(model, test)
     print(
         f"\nWithout the truth, the model says:\n{model.diagnose()}\n\nAgainst the truth, on new trajectories:"

@@ -29,7 +29,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.read = nn.Parameter(torch.randn(channels, history, WIDTH) * 0.5)
         self.identity = nn.Parameter(torch.randn(channels, WIDTH))
-        self.stack = SparseTransformer(WIDTH, 1, 1, gate_scale=0.5, add_zero_attn=True, backend="cpu")
+        self.stack = SparseTransformer(WIDTH, 1, 1, gate_scale=0.5, add_zero_attn=True)
         self.write = nn.Parameter(torch.zeros(channels, WIDTH))
 
     def forward(self, past: Tensor, matrix: bool = False) -> tuple[Tensor, TransformerResult]:
@@ -66,9 +66,9 @@ def train(model: Predictor, past: Tensor, change: Tensor, steps: int, slack: flo
                 alone, model.stack.gate_bias = average, OPEN_BIAS
             if step == pruning:
                 target = average + slack * max(alone - average, 0.01 * average)
-                constraint = LossConstraint(target, multiplier=300 / average, rate=0.1)
+                constraint = LossConstraint(target, multiplier=300 / average, rate=0.1).to(past.device)
                 progress.update(task, description="Pruning")
-            rows = torch.randint(len(past), (BATCH,))
+            rows = torch.randint(len(past), (BATCH,), device=past.device)
             prediction, result = model(past[rows])
             error = F.huber_loss(prediction, change[rows])  # A glitch in a recording must not set the target.
             loss = error + LOGIT_WEIGHT * result.logit_loss
@@ -103,15 +103,16 @@ def draw(frequency: Tensor, data: Recordings, title: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def run(data: Recordings, history: int, steps: int, slack: float, output: Path) -> None:
+def run(data: Recordings, history: int, steps: int, slack: float, output: Path, device: str) -> None:
     (past, change), (held_past, held_change) = (cut_windows(part, history) for part in split(data.trials))
     center, spread, unit = past.mean(0), past.std(0), change.square().mean(0).sqrt()
     spread, unit = spread.where(spread > 0, 1), unit.where(unit > 0, 1)
     model = Predictor(len(data.channels), history)
-    train(model, ((past - center) / spread).float(), (change / unit).float(), steps, slack)
+    past, change = (x.to(device, torch.float32) for x in ((past - center) / spread, change / unit))
+    train(model.to(device), past, change, steps, slack)
 
     with torch.no_grad():
-        prediction, result = model.eval()(((held_past - center) / spread).float(), matrix=True)
+        prediction, result = model.cpu().eval()(((held_past - center) / spread).float(), matrix=True)
     ratio = (prediction - held_change / unit).square().sum() / (held_change / unit).square().sum()
     assert result.path_matrix is not None
     frequency = (result.path_matrix > 0).float().mean(0).fill_diagonal_(0)
@@ -138,7 +139,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5000, help="training steps (5000)")
     parser.add_argument("--slack", type=float, default=0.05, help="share of the gain to give up (0.05)")
     parser.add_argument("--seed", type=int, default=0)
+    # This loop launches its small kernels one by one, so a GPU pays only with many channels.
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where to train (cpu)")
     arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no GPU")
     if arguments.history < 1 or arguments.steps < 10 or not 0 <= arguments.slack <= 1:
         parser.error("--history must be at least 1, --steps at least 10, and --slack between 0 and 1")
     if arguments.output.suffix not in (".png", ".pdf", ".svg") or not arguments.output.parent.is_dir():
@@ -148,7 +153,7 @@ def main() -> None:
         data = read_file(arguments.file, 4 * (arguments.history + 1)) if arguments.file else simulate()
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot use {arguments.file}: {error}")
-    run(data, arguments.history, arguments.steps, arguments.slack, arguments.output)
+    run(data, arguments.history, arguments.steps, arguments.slack, arguments.output, arguments.device)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,9 @@ def demo(
         "demo"
     ),
     seed: Annotated[int, typer.Option(min=0)] = 0,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or one such as cuda:1. The default is the GPU, if any.")
+    ] = None,
 ) -> None:
     """Simulate a system, find its parameters, print the score and write four pictures."""
     with plain_errors():
@@ -21,7 +24,7 @@ def demo(
         from crl.runs.folder import create
 
         create(output)
-        run(output, seed)
+        run(output, seed, device)
 
 
 def simulate(

@@ -27,6 +27,7 @@ def test_help_names_every_experiment_without_loading_torch():
         (["reproduce", "spare", "--system", "bounce"], "does not use the system 'bounce'"),
         (["reproduce", "ball-drops", "--data", "absent"], "Point --data"),
         (["demo", "-o", __file__], "Cannot write to"),
+        (["demo", "-o", ".", "--device", "gpu"], 'device must be "cpu", "cuda"'),
     ],
 )
 def test_bad_arguments(words, message):
