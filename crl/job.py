@@ -1,4 +1,4 @@
-"""What surrounds a fit, whichever model it is: its progress bars, its checkpoint and its other ranks."""
+"""What surrounds a fit, whichever model it is: its progress bars, checkpoint, ranks and CUDA graphs."""
 
 import math
 import os
@@ -14,6 +14,7 @@ from rich import progress
 from rich.console import Console
 from torch import Tensor
 
+from crl import capture
 from crl.saving.journal import Journal
 from sparse_attn._distributed import mean_over_ranks
 
@@ -21,10 +22,16 @@ _SECONDS_TO_ESTIMATE = 8.0
 
 
 class Job:
-    """The default is silent, keeps no checkpoint and runs alone."""
+    """The default is silent, keeps no checkpoint, runs alone and captures nothing."""
 
-    def __init__(self, journal: Journal | None = None, ranks: int = 1, bars: "Bars | None" = None) -> None:
-        self.journal, self.ranks, self.bars = journal, ranks, bars
+    def __init__(
+        self,
+        journal: Journal | None = None,
+        ranks: int = 1,
+        bars: "Bars | None" = None,
+        recorder: capture.Recorder | None = None,
+    ) -> None:
+        self.journal, self.ranks, self.bars, self.graphs = journal, ranks, bars, capture.Graphs(recorder)
 
     def share(self, count: int) -> int:
         """This rank's part of a batch."""
@@ -93,8 +100,13 @@ def start_job(
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
     journal = None if checkpoint is None else Journal(Path(checkpoint), [problem, ranks], rank == 0)
     bars = Bars(expected_steps) if verbose and rank == 0 else None
+    # Several ranks reseed their generators and exchange gradients within a step, which a graph cannot hold.
+    job = Job(journal, ranks, bars, capture.recorder_for(torch.get_default_device()) if ranks == 1 else None)
     with nullcontext() if bars is None else bars.display:
-        yield Job(journal, ranks, bars)
+        try:
+            yield job
+        finally:
+            job.graphs.clear()
         if bars is not None:
             bars.display.update(bars.task, description="Fitted", completed=1, left="")
 

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from crl.job import Job, generators
 from crl.soap import Soap
+from crl.step import Anneal, Loss, Step
 
 Figures = dict[str, float]
 
@@ -93,6 +93,7 @@ class Trainer:
 
     After a loss or gradient that is not finite, it goes back to the last good weights with half the learning
     rate. If that keeps happening it keeps those weights, sets `stop_reason`, and skips all later phases.
+    Looking means waiting for the device, so it notices up to 20 steps late, but before it keeps any weights.
     """
 
     def __init__(self, label: str = "", job: Job | None = None) -> None:
@@ -105,12 +106,13 @@ class Trainer:
         self,
         phase: str,
         module: nn.Module,
-        loss: Callable[[float], Tensor],
+        loss: Loss,
         evaluate: Callable[[], Figures],
         *,
         steps: int,
         rate: float,
         schedule: Callable[[float], float] = hold_then_decay,
+        anneal: Anneal | None = None,
         keep_best: bool = True,
         finished: Callable[[Sequence[float]], bool] | None = None,
         memory: Memory | None = None,
@@ -118,15 +120,15 @@ class Trainer:
         """Trains `module`, leaves it in `eval()`, and returns the number of steps taken.
 
         Args:
-            loss: Draws a batch and returns its loss. Like `schedule`, it gets the fraction of the phase done.
+            loss, anneal: As `Step` takes them.
             evaluate: Figures on held-out data, among them a "score", which is better when lower.
+            schedule: From the fraction of the phase done to the factor on `rate`.
             keep_best: Ends with the weights that scored best, which may be those that it began with.
             finished: Given the scores so far, says whether to end early.
         """
-        job, optimizer = self.job, Soap(module.parameters())
-        module.zero_grad()
+        job, step = self.job, Step(module, loss, anneal, self.job)
         if saved := job.journal and job.journal.begin():
-            state = self._resume(saved, module, optimizer, memory)
+            state = self._resume(saved, module, step.optimizer, memory)
         else:
             start = _snapshot(module)
             state = _Phase(rate, self._evaluate(module, evaluate)["score"], start, start)
@@ -135,16 +137,16 @@ class Trainer:
         if state.over:
             return state.step
 
-        objective = _across_ranks(module, loss) if job.ranks > 1 else loss
         interval = max(10, min(100, steps // 20))
         while state.step < steps and not self.stop_reason:
             fraction = state.step / steps
             pace = state.rate * min((state.step + 1) / _WARM_UP_STEPS, schedule(fraction))
-            finite = _descend(module, optimizer, objective, fraction, pace, job)
+            finite = step.take(fraction, pace)
             state.step, self.steps = state.step + 1, self.steps + 1
             if job.bars:
                 job.bars.advance()
-            if finite and (state.step % interval == 0 or state.step == steps):
+            due = state.step % interval == 0 or state.step == steps
+            if due and (finite := finite and step.all_finite()):
                 figures = self._evaluate(module, evaluate)
                 if finite := math.isfinite(figures["score"]):
                     state.good = _snapshot(module)
@@ -155,11 +157,11 @@ class Trainer:
                     if finished and finished(state.scores):
                         break
                     if job.journal and job.journal.due:
-                        job.journal.keep(self._checkpoint(state, optimizer, memory))
+                        job.journal.keep(self._checkpoint(state, step.optimizer, memory))
             if not finite:
                 module.load_state_dict(state.good)
                 state.rate, state.setbacks = state.rate / 2, state.setbacks + 1
-                optimizer = Soap(module.parameters())
+                step.reset()
                 if state.setbacks > _SETBACKS_ALLOWED:
                     self.stop_reason = (
                         f'the loss was not finite {state.setbacks} times in the phase "{phase}"'
@@ -200,45 +202,6 @@ class Trainer:
         for generator, reached in zip(generators(), saved["generators"], strict=False):
             generator.set_state(reached)
         return state
-
-
-class _Objective(nn.Module):
-    def __init__(self, module: nn.Module, loss: Callable[[float], Tensor]) -> None:
-        super().__init__()
-        self.module, self.loss = module, loss
-
-    def forward(self, fraction: float) -> Tensor:
-        return self.loss(fraction)
-
-
-def _across_ranks(module: nn.Module, loss: Callable[[float], Tensor]) -> Callable[[float], Tensor]:
-    """The losses keep the buffers alike, and some phases leave a part of the module out."""
-    return DistributedDataParallel(
-        _Objective(module, loss), broadcast_buffers=False, find_unused_parameters=True
-    )
-
-
-def _descend(
-    module: nn.Module,
-    optimizer: Soap,
-    loss: Callable[[float], Tensor],
-    fraction: float,
-    rate: float,
-    job: Job,
-) -> bool:
-    if not module.training:
-        module.train()
-    with job.own_draws():
-        value = loss(fraction)
-    value.backward()
-    gradient = optimizer.collect()
-    norm = gradient.norm().item()
-    if not math.isfinite(job.mean(value.detach()).item() + norm):
-        return False
-    if norm > 1:
-        gradient /= norm
-    optimizer.step(rate)
-    return True
 
 
 def _snapshot(module: nn.Module) -> dict[str, Tensor]:

@@ -101,7 +101,7 @@ def _rounding(rows: Floats) -> Floats:
 def _train(model: autoencoder.Autoencoder, rows: torch.Tensor, trainer: Trainer, steps: int) -> None:
     held_out, rows = rows[torch.randperm(len(rows))].tensor_split([min(256, len(rows) // 4)])
 
-    def loss(_: float) -> torch.Tensor:
+    def loss(_: None) -> torch.Tensor:
         latents, cost = model(rows[torch.randint(len(rows), (trainer.job.share(_BATCH),))].T)
         return (cost + latents.square().sum(0) / 2).mean() / rows.shape[1]
 

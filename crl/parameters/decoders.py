@@ -203,7 +203,7 @@ class Mlp(Decoder):
         )
         edges = torch.ones(len(states), tokens, self.sources, dtype=torch.bool) if graph else None
         return Prediction(
-            mean, log_scale, torch.tensor(tokens * (self.sources - 1.0)), torch.zeros(()), edges
+            mean, log_scale, torch.full((), tokens * (self.sources - 1.0)), torch.zeros(()), edges
         )
 
 

@@ -140,7 +140,7 @@ def measure_gain(
     blind.decoder.gate_bias.fill_(math.inf)
     zeros = torch.zeros(max(train.n_recordings, held.n_recordings), network.decoder.sizes.params)
 
-    def loss(_: float) -> Tensor:
+    def loss(_: None) -> Tensor:
         prediction, targets = decode_sample(blind.decoder, train, zeros, trainer.job)
         return likelihood.surprise((prediction.mean - targets).square(), torch.ones(())).mean()
 

@@ -102,6 +102,8 @@ def pool(evidence: Evidence, steps: Transitions, reweightings: int = 0) -> Poste
         precision = 1 / variance
         if posterior is not None:
             precision = (nu + 1) / (nu * variance + expected_error(evidence, posterior, steps))
+        if steps.present is not None:
+            precision = precision * steps.present[:, None]
         terms = ((slopes * precision[:, None]) @ both.mT).double()
         sums = terms.new_zeros(steps.n_recordings, *terms.shape[1:]).index_add(0, steps.recording, terms)
         # The terms were rounded to float32, which must not turn a large singular sum indefinite.

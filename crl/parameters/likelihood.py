@@ -12,13 +12,16 @@ def variance(log_scale: Tensor, floor: float | Tensor = FINEST_SCALE) -> Tensor:
     return (2 * log_scale.clamp(-20, 4)).exp() + floor**2
 
 
-def floor_for(squared_errors: Tensor) -> Tensor:
+def floor_for(squared_errors: Tensor, present: Tensor | None = None) -> Tensor:
     """The least noise to assume for each variable, given its errors [step, ...].
 
     With less, the many steps that are easy to predict outweigh rare events, and a parameter that shows only
     in those is never found. It also keeps an overconfident network from scoring worse than an ignorant one.
+    `present` [step] leaves the padding out of errors [step, variable].
     """
-    return (0.8 * squared_errors.detach().mean(0).sqrt()).clamp(FINEST_SCALE, 1)
+    squares = squared_errors.detach()
+    mean = squares.mean(0) if present is None else (squares * present[:, None]).sum(0) / present.sum()
+    return (0.8 * mean.sqrt()).clamp(FINEST_SCALE, 1)
 
 
 def surprise(squared_error: Tensor, variance: Tensor) -> Tensor:
@@ -27,10 +30,15 @@ def surprise(squared_error: Tensor, variance: Tensor) -> Tensor:
     return (nu + 1) / 2 * torch.log1p(squared_error / (nu * variance)) + variance.log() / 2
 
 
-def balanced_mean(surprise: Tensor, variance: Tensor, power: float = 1.0) -> Tensor:
+def balanced_mean(
+    surprise: Tensor, variance: Tensor, power: float = 1.0, present: Tensor | None = None
+) -> Tensor:
     """The β-NLL of Seitzer et al. (2022): weighs each term by its scale, to that power.
 
     Under the plain likelihood a network calls what is hard to predict noise, and stops learning it.
+    `present` [step] leaves the padding out of terms [step, variable].
     """
     weight = variance.detach() ** (power / 2)
+    if present is not None:
+        weight = weight * present[:, None]
     return (surprise * weight).sum() / weight.sum()

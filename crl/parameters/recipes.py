@@ -13,6 +13,7 @@ from crl.parameters import likelihood
 from crl.parameters.decoders import Decoder, Prediction
 from crl.parameters.encoder import pool
 from crl.parameters.network import Network
+from crl.parameters.sampler import Sampler
 from crl.parameters.transitions import Transitions
 from crl.parameters.warm_up import BATCH, warm_up
 from crl.training import Figures, Trainer
@@ -43,29 +44,42 @@ class _Pruner:
     def __init__(self, job: Job, slack: float, settings: Callable[[float], dict[str, Any]]) -> None:
         """`settings` gives those of the constraint, from that level."""
         self.job, self.slack, self.settings = job, slack, settings
-        self.level = math.nan
+        self.level = torch.full((), math.nan, dtype=torch.float64)
         self.constraint: LossConstraint | None = None
 
+    def begin(self) -> bool:
+        """Sets the target, if it has none yet. That takes one finite loss, so it returns whether it could."""
+        if self.constraint is None and not self.level.isnan():
+            self._constrain()
+        return self.constraint is not None
+
     def __call__(self, path_loss: Tensor, other: Tensor, pruning: bool) -> Tensor:
-        if not pruning or math.isnan(self.level):
-            if math.isfinite(value := self.job.mean(other.detach()).item()):
-                self.level = value if math.isnan(self.level) else self.level * (value / self.level) ** 0.03
+        if not pruning:
+            self._follow(self.job.mean(other.detach()).double())
             return other
-        constraint = self.constraint or self._constrain()
+        assert self.constraint is not None
         # Dividing by λ leaves the gradient's direction alone, and keeps its size steady.
-        multiplier = constraint.multiplier
-        return constraint(path_loss, other) / multiplier
+        multiplier = self.constraint.multiplier
+        return self.constraint(path_loss, other) / multiplier
+
+    def _follow(self, value: Tensor) -> None:
+        """A geometric moving average, which starts at the first finite value and passes over the others."""
+        value = value.nan_to_num(math.nan, math.nan, math.nan)
+        moved = self.level * (value / self.level) ** 0.03
+        # Where one of the two is NaN, fmax is the other.
+        torch.where(moved.isnan(), self.level.fmax(value), moved, out=self.level)
 
     def _constrain(self) -> LossConstraint:
-        settings = {**self.settings(self.level), "synchronize": self.job.ranks > 1}
-        self.constraint = LossConstraint(self.slack * self.level, **settings)
+        level = self.level.item()
+        settings = {**self.settings(level), "synchronize": self.job.ranks > 1}
+        self.constraint = LossConstraint(self.slack * level, **settings)
         return self.constraint
 
     def state_dict(self) -> dict[str, Any]:
-        return {"level": self.level, "constraint": self.constraint and self.constraint.state_dict()}
+        return {"level": self.level.item(), "constraint": self.constraint and self.constraint.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.level = state["level"]
+        self.level.fill_(state["level"])
         if state["constraint"] is not None:
             self._constrain().load_state_dict(state["constraint"])
 
@@ -91,11 +105,16 @@ def default_recipe(
         trainer.job, math.exp(price * sizes.tokens), lambda _: {"multiplier": limits[0], "limits": limits}
     )
 
-    def loss(fraction: float) -> Tensor:
+    floor = torch.zeros((), dtype=torch.float64)
+
+    def anneal(fraction: float) -> bool:
         pruned = (fraction - PRUNING_STARTS) / ANNEALING
         decoder.gate_bias.fill_(math.inf if pruned < 0 else OPEN_BIAS * max(0, 1 - pruned))
         coarseness = max(0, 1 - fraction / (0.7 * PRUNING_STARTS))
-        floor = 0.5**coarseness * likelihood.FINEST_SCALE ** (1 - coarseness)
+        floor.fill_(0.5**coarseness * likelihood.FINEST_SCALE ** (1 - coarseness))
+        return pruned >= 0 and decoder.has_gates and pruner.begin()
+
+    def loss(pruning: bool) -> Tensor:
         prediction, targets = decode_sample(decoder, train, params, trainer.job)
         variance = likelihood.variance(prediction.log_scale, floor)
         surprise = likelihood.surprise((prediction.mean - targets).square(), variance)
@@ -103,14 +122,16 @@ def default_recipe(
         # The constraint needs a positive level. This has the value of the geometric mean error, and the
         # gradient of the log-likelihood, so that 1 / λ is the price of a path in nats.
         other = other - other.detach() + surprise.detach().mean().exp()
-        return pruner(prediction.path_loss, other, pruned >= 0 and decoder.has_gates)
+        return pruner(prediction.path_loss, other, pruning)
 
     def evaluate() -> Figures:
         figures = held_out_figures(network.predict(held, held_params), held)
         return {**figures, **pruner.figures(), "score": figures["surprise"] + price * figures["paths"]}
 
     steps = max(effort // 2, min(SHORTEST, settings.max_steps))
-    trainer.run("prune", decoder, loss, evaluate, steps=steps, rate=DECODER_RATE, memory=pruner)
+    trainer.run(
+        "prune", decoder, loss, evaluate, steps=steps, rate=DECODER_RATE, anneal=anneal, memory=pruner
+    )
     final = evaluate()
     return Outcome(final["surprise"], final["paths"], price)
 
@@ -122,14 +143,18 @@ def paper_recipe(
     encoder, decoder = network.encoder, network.decoder
     # λ starts where an edge is worth a thousandth of the error.
     pruner = _Pruner(trainer.job, 2.0, lambda level: {"multiplier": min(1e3 / level, 1e8)})
+    sampler = Sampler(train, trainer.job.share(BATCH))
 
-    def loss(fraction: float) -> Tensor:
-        batch = train.sample(trainer.job.share(BATCH))
+    def anneal(fraction: float) -> bool:
+        return fraction >= PRUNING_STARTS and decoder.has_gates and pruner.begin()
+
+    def loss(pruning: bool) -> Tensor:
+        batch = sampler.draw()
         posterior = pool(encoder(batch), batch)
         prediction, targets = decode_sample(decoder, batch, posterior.sample(), trainer.job)
         other = F.huber_loss(prediction.mean, targets) + settings.kl_weight * posterior.divergence()
         other = other + settings.logit_weight * prediction.logit_loss
-        return pruner(prediction.path_loss, other, fraction >= PRUNING_STARTS and decoder.has_gates)
+        return pruner(prediction.path_loss, other, pruning)
 
     def evaluate() -> Figures:
         figures = held_out_figures(network.predict(held), held)
@@ -138,7 +163,15 @@ def paper_recipe(
     # A small slope would leave the posterior at the prior, and the decoder would learn to ignore it.
     nn.init.normal_(encoder.direct.weight, std=decoder.sizes.known**-0.5 * 0.3)
     trainer.run(
-        "joint", network, loss, evaluate, steps=settings.max_steps, rate=3e-3, keep_best=False, memory=pruner
+        "joint",
+        network,
+        loss,
+        evaluate,
+        steps=settings.max_steps,
+        rate=3e-3,
+        anneal=anneal,
+        keep_best=False,
+        memory=pruner,
     )
     final = evaluate()
     return Outcome(final["score"], final["paths"], 0.01)
@@ -148,7 +181,7 @@ def decode_sample(
     decoder: Decoder, steps: Transitions, params: Tensor, job: Job
 ) -> tuple[Prediction, Tensor]:
     """The decoder's prediction for a random batch of `steps`, and its targets."""
-    rows = torch.randint(len(steps), (job.share(DECODER_BATCH),))
+    rows = steps.random_rows(job.share(DECODER_BATCH))
     return decoder(steps.states[rows], steps.inputs[rows], params[steps.recording[rows]]), steps.targets[rows]
 
 

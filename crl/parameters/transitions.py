@@ -36,6 +36,7 @@ class Transitions:
     inputs: Tensor  # [step, input, lag]
     targets: Tensor  # [step, token, feature]
     counts: Tensor  # [recording]: how many steps each has
+    present: Tensor | None = None  # bool [step], in a padded batch. Padding must count for nothing.
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -47,7 +48,7 @@ class Transitions:
     @cached_property
     def recording(self) -> Tensor:
         """[step]: the recording of each step."""
-        return torch.repeat_interleave(self.counts)
+        return torch.repeat_interleave(self.counts, output_size=len(self))
 
     @cached_property
     def starts(self) -> Tensor:
@@ -60,25 +61,31 @@ class Transitions:
 
     def select(self, recordings: Tensor) -> "Transitions":
         counts = self.counts[recordings]
-        owner, position = _positions(counts)
+        owner, position = positions(counts)
         return self.rows(self.starts[recordings][owner] + position, counts)
 
     def thin(self, recordings: Tensor, most: int) -> "Transitions":
         """At most `most` distinct steps of each of `recordings`, evenly spread from a random start."""
-        lengths = self.counts[recordings]
-        counts = lengths.clamp(max=most)
-        owner, position = _positions(counts)
-        offset = torch.randint(2**31, lengths.shape)[owner] + position * lengths[owner] // counts[owner]
-        return self.rows(self.starts[recordings][owner] + offset % lengths[owner], counts)
+        counts = self.counts[recordings].clamp(max=most)
+        return self.rows(self.spread(recordings, *positions(counts), most), counts)
 
-    def sample(self, steps: int, most: int = 128) -> "Transitions":
-        """About `steps` steps, from random recordings."""
-        typical = self.counts.clamp(max=most).float().mean().item()
-        return self.thin(torch.randint(self.n_recordings, (max(2, round(steps / typical)),)), most)
+    def spread(self, recordings: Tensor, owner: Tensor, position: Tensor, most: int) -> Tensor:
+        """The rows that `thin` takes, each given by its place in `recordings` and its position there."""
+        recording = recordings[owner]
+        lengths = self.counts[recording]
+        offset = torch.randint(2**31, recordings.shape)[owner] + position * lengths // lengths.clamp(max=most)
+        return self.starts[recording] + offset % lengths
+
+    def random_rows(self, count: int) -> Tensor:
+        """Drawn with replacement, and never padding."""
+        if self.present is None:
+            return torch.randint(len(self), (count,))
+        ranks = self.present.cumsum(0)
+        return torch.searchsorted(ranks, torch.randint(2**31, (count,)) % ranks[-1], right=True)
 
     def halves(self) -> tuple["Transitions", "Transitions"]:
         """The earlier and the later steps of every recording."""
-        owner, position = _positions(self.counts)
+        owner, position = positions(self.counts)
         early = position < self.counts[owner] // 2
         first = self.rows(early.nonzero()[:, 0], self.counts // 2)
         return first, self.rows((~early).nonzero()[:, 0], self.counts - first.counts)
@@ -89,7 +96,7 @@ class Transitions:
         return map(self.select, torch.arange(self.n_recordings).split(sizes.tolist()))
 
 
-def _positions(counts: Tensor) -> tuple[Tensor, Tensor]:
+def positions(counts: Tensor) -> tuple[Tensor, Tensor]:
     """For runs of these lengths, each element's run and its place in it."""
     owner = torch.repeat_interleave(counts)
     return owner, torch.arange(len(owner)) - (counts.cumsum(0) - counts)[owner]

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from crl.parameters import likelihood
 from crl.parameters.align import sparsest_remix
-from crl.parameters.encoder import Encoder, Posterior, expected_error, pool
+from crl.parameters.encoder import Encoder, expected_error, pool
+from crl.parameters.recentring import Recentring, moments
+from crl.parameters.sampler import Sampler
 from crl.parameters.transitions import Transitions
 from crl.training import Figures, Trainer, constant
 
@@ -22,40 +24,29 @@ _RATE, _LINEAR_STEPS, _SHORTEST = 3e-3, 600, 1000
 # would remove less than a tenth of its prior variance.
 _NEGLIGIBLE, _MOST_LEFT = 0.1, 0.9
 _HARD, _PROGRESS = 0.2, 0.95
-_FLOOR_RATE, _RECENTRING = 0.02, 0.05
+_FLOOR_RATE = 0.02
 _MOST_STEPS_TO_SURVEY = 40_000
-
-
-class _Moments:
-    """Those of the last batch's parameters. The encoder cannot be recentred until backward has run."""
-
-    moments: Tensor | None = None
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"moments": self.moments}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.moments = None if state["moments"] is None else state["moments"].to(torch.get_default_device())
 
 
 def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Trainer, max_steps: int) -> int:
     """Returns the number of steps that it took, which is a measure of how hard the system is."""
-    job, latest = trainer.job, _Moments()
+    job, recentring = trainer.job, Recentring(encoder)
+    sampler = Sampler(train, job.share(BATCH))
 
-    def loss(_: float, bend: str = "all", sharpening: bool = False) -> Tensor:
+    def loss(_: None, bend: str = "all", sharpening: bool = False) -> Tensor:
         # Any earlier, recentring would shrink the slopes that have yet to find their parameter.
-        if latest.moments is not None and sharpening:
-            _recentre(encoder, latest.moments)
-        batch = train.sample(job.share(BATCH))
+        if sharpening:
+            recentring.apply()
+        batch = sampler.draw()
         evidence = encoder(batch, bend)
         with torch.no_grad():  # As in expectation-maximisation, the posterior is held fixed.
             posterior = pool(evidence, batch, reweightings=1)
         squares = expected_error(evidence, posterior, batch)
         if sharpening:
-            latest.moments = job.mean(_moments(posterior))
-        encoder.floor.lerp_(job.mean(likelihood.floor_for(squares)), _FLOOR_RATE)
+            recentring.moments.copy_(job.mean(moments(posterior)))
+        encoder.floor.lerp_(job.mean(likelihood.floor_for(squares, batch.present)), _FLOOR_RATE)
         surprise = likelihood.surprise(squares, evidence.variance)
-        return likelihood.balanced_mean(surprise, evidence.variance, 0.5 if sharpening else 1)
+        return likelihood.balanced_mean(surprise, evidence.variance, 0.5 if sharpening else 1, batch.present)
 
     def evaluate(bend: str = "all", by_error: bool = False) -> Figures:
         evidence = encoder(held, bend)
@@ -92,13 +83,13 @@ def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Tr
     if _HARD < torch.no_grad()(evaluate)()["error"] < _PROGRESS * before:
         explored += search("persist", "all", max_steps, rate=_RATE, schedule=constant)
     steps = max(explored // 2, min(_SHORTEST, max_steps))
-    trainer.run("sharpen", encoder, sharpen, evaluate, steps=steps, rate=_RATE, memory=latest)
+    trainer.run("sharpen", encoder, sharpen, evaluate, steps=steps, rate=_RATE, memory=recentring)
 
     survey = train.select(torch.arange(max(2, int((train.starts < _MOST_STEPS_TO_SURVEY).sum()))))
-    latest.moments = None
+    recentring.reset()
     _drop_idle_parameters(encoder, survey)
     if encoder.used.any() and not encoder.used.all():
-        trainer.run("refit", encoder, sharpen, evaluate, steps=steps // 2, rate=_RATE / 2, memory=latest)
+        trainer.run("refit", encoder, sharpen, evaluate, steps=steps // 2, rate=_RATE / 2, memory=recentring)
     _align(encoder, survey)
     return explored + steps
 
@@ -107,20 +98,6 @@ def _stalled(scores: Sequence[float]) -> bool:
     """Whether the second half of the phase lowered the held-out error by less than 5%."""
     split = len(scores) // 2
     return len(scores) >= 6 and min(scores[split:]) > min(scores[:split]) - 0.05
-
-
-def _moments(posterior: Posterior) -> Tensor:
-    """The mean in the first row, and the second moments below it."""
-    mean = posterior.mean
-    return torch.cat([mean.mean(0, keepdim=True), mean.T @ mean / len(mean) + posterior.covariance.mean(0)])
-
-
-def _recentre(encoder: Encoder, moments: Tensor) -> None:
-    """Moves the parameters towards zero mean and unit covariance. The prior alone does that very slowly."""
-    mean, second = moments[0], moments[1:]
-    if second.isfinite().all():
-        values, vectors = torch.linalg.eigh(second)
-        encoder.remix(vectors * values.clamp(1e-2, 1e2) ** (_RECENTRING / 2) @ vectors.T, _RECENTRING * mean)
 
 
 @torch.no_grad()

@@ -1,9 +1,11 @@
+import math
+
 import pytest
 import torch
 from torch import nn
 
 from crl.soap import Soap
-from crl.training import Trainer
+from crl.training import Trainer, constant
 
 
 def test_soap_solves_a_badly_conditioned_regression_where_adam_cannot():
@@ -66,9 +68,24 @@ def test_a_phase_can_end_early(model):
 
 def test_one_bad_batch_is_survived(model):
     trainer = Trainer()
-    climb(model, trainer, lambda fraction: -model.bias.sum() * (torch.nan if fraction == 0.1 else 1))
+    climb(
+        model, trainer, lambda bad: -model.bias.sum() * (torch.nan if bad else 1), anneal=lambda f: f == 0.1
+    )
     assert trainer.stop_reason is None
     assert model.bias.item() == pytest.approx(1, abs=0.1)
+
+
+def test_a_setback_halves_the_rate_even_if_the_gradient_was_finite(model):
+    """Under a constant gradient a step is as long as the rate. Steps 41 to 50 are taken back."""
+    climb(
+        model,
+        Trainer(),
+        lambda bad: -model.bias.sum() + (math.inf if bad else 0),
+        anneal=lambda fraction: fraction == 0.21,
+        schedule=constant,
+        keep_best=False,
+    )
+    assert model.bias.item() == pytest.approx(0.02 * (10.5 + 20) + 0.01 * 150, rel=1e-4)
 
 
 def test_divergence_keeps_the_last_good_weights_and_skips_later_phases(model):
@@ -76,7 +93,8 @@ def test_divergence_keeps_the_last_good_weights_and_skips_later_phases(model):
     climb(
         model,
         trainer,
-        lambda fraction: -model.bias.sum() * (torch.inf if fraction > 0.2 else 1),
+        lambda bad: -model.bias.sum() * (torch.inf if bad else 1),
+        anneal=lambda fraction: fraction > 0.2,
         keep_best=False,
     )
     assert "not finite" in trainer.stop_reason

@@ -1,15 +1,23 @@
 """The pieces of a fit, each against an answer known another way."""
 
+import dataclasses
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from crl.job import Job
 from crl.parameters.align import sparsest_remix
 from crl.parameters.encoder import Encoder, Evidence, Posterior, pool
 from crl.parameters.fitting import build_network
 from crl.parameters.lag import choose_lag
+from crl.parameters.likelihood import balanced_mean, floor_for
+from crl.parameters.recentring import Recentring
+from crl.parameters.recipes import _Pruner
+from crl.parameters.sampler import Sampler
 from crl.parameters.scaling import Scaling
 from crl.parameters.transitions import Sizes, Transitions
 from crl.systems import simulate
@@ -40,6 +48,62 @@ def test_subsets_keep_distinct_steps_with_their_recordings(counts, most):
         rows = part.targets[:, 0, 0].long()
         assert len(rows.unique()) == len(rows)
         assert torch.equal(steps.recording[rows], part.recording)
+
+
+def test_batches_of_ragged_recordings_have_one_shape_and_favour_none():
+    counts = torch.tensor([2, 30, 3, 9, 9, 4, 12])
+    steps, draws = random_steps(*counts.tolist()), 1000
+    sampler, seen, shapes = Sampler(steps, 21, most=10), torch.zeros(len(steps)), set()
+    for _ in range(draws):
+        batch = sampler.draw()
+        shapes.add(tuple(batch.counts.tolist()))
+        rows, slots = batch.targets[batch.present, 0, 0].long(), batch.recording[batch.present]
+        assert len((slots * len(steps) + rows).unique()) == len(rows)
+        pairs, sizes = (slots * len(counts) + steps.recording[rows]).unique(return_counts=True)
+        assert sizes.tolist() == counts[pairs % len(counts)].clamp(max=10).tolist()
+        assert len(pairs) == 3
+        seen[rows.unique()] += rows.unique(return_counts=True)[1]
+    assert shapes == {(4, 9, 10)}
+    expected = (draws * 3 / 7 * counts.clamp(max=10) / counts)[steps.recording]
+    assert ((seen - expected).abs() < 4 * expected.sqrt()).all()
+
+
+def test_padding_counts_for_nothing():
+    present = torch.tensor([1, 1, 0, 0, 1, 1, 1, 0, 0]).bool()
+    padded = dataclasses.replace(random_steps(4, 5), present=present)
+    evidence = Evidence(torch.randn(9, 6), torch.rand(9, 6) + 0.1, torch.randn(9, 2, 6))
+    real, squares = Evidence(*(x[present] for x in evidence)), evidence.residual.square() / 4
+    torch.testing.assert_close(pool(evidence, padded, 1), pool(real, random_steps(2, 3), 1))
+    torch.testing.assert_close(floor_for(squares, present), floor_for(squares[present]))
+    torch.testing.assert_close(
+        balanced_mean(squares, evidence.variance, 1, present), balanced_mean(squares[present], real.variance)
+    )
+    shares = padded.random_rows(5000).bincount(minlength=9) / 5000
+    assert not shares[~present].any()
+    assert shares[present].tolist() == pytest.approx([0.2] * 5, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("variances", "error"), [((0.8, 1.3), 3e-5), ((0.1, 10), 2e-3), ((0, 1e4), 1e-2), ((torch.nan,) * 2, 0)]
+)
+def test_recentring_remixes_by_a_small_power_of_the_second_moments(variances, error):
+    encoder, axes, values = Encoder(SIZES), torch.linalg.qr(torch.randn(2, 2)).Q, torch.tensor(variances)
+    recentring, mean = Recentring(encoder), torch.tensor([1.0, -2.0])
+    recentring.moments.copy_(torch.cat([mean[None], axes * values @ axes.T]))
+    with mock.patch.object(encoder, "remix") as remix:
+        recentring.apply()
+    exact = axes * values.clamp(1e-2, 1e2) ** 0.025 @ axes.T if error else torch.eye(2)
+    torch.testing.assert_close(remix.call_args.args, (exact, 0.05 * mean), rtol=0, atol=error)
+
+
+def test_the_pruning_level_follows_the_finite_losses():
+    pruner = _Pruner(Job(), 2.0, lambda _: {})
+    pruner(None, torch.tensor(torch.inf), False)
+    assert not pruner.begin()
+    for loss in (4, torch.nan, 8, torch.inf):
+        pruner(None, torch.tensor(float(loss)), False)
+    assert pruner.begin()
+    assert pruner.constraint.target.item() == pytest.approx(2 * 4 * 2**0.03)
 
 
 def test_chunks_cover_every_recording_once():

@@ -1,20 +1,31 @@
 import itertools
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from typer.testing import CliRunner
 
-from crl import training
+from crl import MechanismMoE
 from crl.cli import app
-from crl.saving import journal
+from crl.job import Job
+from crl.parameters.encoder import Encoder
+from crl.parameters.recentring import Recentring
+from crl.parameters.recipes import _Pruner
+from crl.parameters.transitions import Sizes
+from crl.saving import archive, journal
+from crl.step import Step
 
 from .fits import answers, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+SAMPLES = Path(__file__).parent / "samples" / "version-1" / "checkpoint"
 
 
 @pytest.mark.parametrize(
@@ -23,15 +34,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
     ids=str,
 )
 def test_interrupted_again_and_again_it_reaches_the_same_bits(kind, steps, settings, tmp_path, monkeypatch):
-    expected, descend, calls = answers(fit(kind, steps, settings)), training._descend, itertools.count(1)
+    expected, take, calls = answers(fit(kind, steps, settings)), Step.take, itertools.count(1)
 
     def interrupted(*arguments):
         if next(calls) % 17 == 0:
             raise KeyboardInterrupt
-        return descend(*arguments)
+        return take(*arguments)
 
     monkeypatch.setattr(journal, "SECONDS_BETWEEN_WRITES", 0)
-    monkeypatch.setattr(training, "_descend", interrupted)
+    monkeypatch.setattr(Step, "take", interrupted)
     for attempt in range(50):  # noqa: B007
         try:
             model = fit(kind, steps, settings, checkpoint=tmp_path / "checkpoint")
@@ -42,6 +53,29 @@ def test_interrupted_again_and_again_it_reaches_the_same_bits(kind, steps, setti
     np.testing.assert_equal(answers(model), expected)
     with pytest.raises(ValueError, match="no checkpoint of this data, these settings"):
         fit(kind, steps + 1, settings, checkpoint=tmp_path / "checkpoint")
+
+
+def test_a_stored_checkpoint_resumes_to_the_result_of_the_release_that_wrote_it(tmp_path):
+    """It stopped after 10 of the 15 steps of its last phase."""
+    _, stored = archive.read(SAMPLES / "mixing-result.safetensors")
+    checkpoint = shutil.copy(SAMPLES / "mixing.safetensors", tmp_path)
+    with mock.patch.object(Step, "take", autospec=True, side_effect=Step.take) as take:
+        model = MechanismMoE(2, 1, n_restarts=1, max_steps=45)
+        model.fit(stored["X"], stored["regimes"], checkpoint=checkpoint)
+    assert take.call_count == 5
+    np.testing.assert_allclose(model.history_["score"], stored["scores"], rtol=1e-5)
+    np.testing.assert_allclose(model.transform(stored["X"]), stored["latents"], atol=1e-4)
+
+
+def test_what_the_losses_of_the_parameter_model_carry_keeps_its_stored_form():
+    _, stored = archive.read(SAMPLES / "parameters-memory.safetensors")
+    recentring = Recentring(Encoder(Sizes(tokens=2, features=1, lag=1, inputs=0, params=2)))
+    pruner = _Pruner(Job(), 2.0, lambda _: {})
+    for memory, name in ((recentring, "sharpen"), (pruner, "before pruning"), (pruner, "pruning")):
+        memory.load_state_dict(stored[name])
+        assert archive.fingerprint(memory.state_dict()) == archive.fingerprint(stored[name])
+    recentring.load_state_dict({"moments": None})
+    assert torch.equal(recentring.moments, torch.tensor([[0.0, 0], [1, 0], [0, 1]]))
 
 
 @pytest.mark.slow
