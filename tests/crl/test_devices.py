@@ -1,8 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.base import clone
+from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from crl import MechanismMoE, ParameterVAE
+from crl import MechanismMoE, ParameterVAE, capture
+from crl.job import Job
+from crl.step import Step
+from crl.training import Trainer, check_device, isolated
 
 X = np.random.default_rng(0).normal(size=(8, 30, 4))
 REGIMES = [0, 1] * 4
@@ -14,14 +20,89 @@ FITS = {
     "pictures": (MechanismMoE(2, **QUICK), (X.reshape(8, 30, 2, 2), REGIMES)),
 }
 every_fit = pytest.mark.parametrize(("model", "arguments"), FITS.values(), ids=FITS)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+CAPTURED = FITS | {
+    "spartan": (ParameterVAE(2, lag=1, recipe="paper", **QUICK), ([x[: 9 + n] for n, x in enumerate(X)],)),
+    "mlp": (ParameterVAE(2, "mlp", lag=1, recipe="paper", **QUICK), (X,)),
+    "vae": (MechanismMoE(2, encoder="vae", **QUICK), (X, REGIMES)),
+}
 
 
 @every_fit
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+@needs_gpu
 def test_a_fit_on_the_gpu(model, arguments):
     state = torch.cuda.get_rng_state()
     assert np.isfinite(model.set_params(device="cuda").fit(*arguments).transform(arguments[0])).all()
     assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("error:Training goes on without CUDA graphs")
+@pytest.mark.parametrize(("model", "arguments"), CAPTURED.values(), ids=CAPTURED)
+def test_the_gpu_captures_every_phase_and_replays_what_it_would_compute(model, arguments, monkeypatch):
+    """Whole fits drift apart, as atomic sums round differently. So each gradient is computed both ways."""
+    run, compared = capture.Graphs.run, set()
+
+    def both_ways(graphs, function, *rest):
+        step = function.__self__
+        if not isinstance(step, Step) or (function, rest) not in graphs._replays:
+            return run(graphs, function, *rest)
+        with torch.random.fork_rng([torch.cuda.current_device()]):
+            kept = [(x, x.clone()) for x in (*step._module.state_dict().values(), *carried(memories[-1]))]
+            function(*rest)
+            eager = step.optimizer._buffer.clone()
+            for x, before in kept:
+                x.copy_(before)
+        step.optimizer._buffer.zero_()
+        run(graphs, function, *rest)
+        assert (step.optimizer._buffer - eager).norm() <= 1e-4 * eager.norm()
+        return compared.add(step)
+
+    def carried(memory):
+        tree = memory.state_dict() if memory else {}
+        return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+    def run_phase(trainer, *rest, **options):
+        memories.append(options.get("memory"))
+        return phase(trainer, *rest, **options | {"steps": 10})
+
+    phase, memories = Trainer.run, []
+    monkeypatch.setattr(Trainer, "run", run_phase)
+    monkeypatch.setattr(capture.Graphs, "run", both_ways)
+    clone(model).set_params(device="cuda").fit(*arguments)
+    assert len(compared) == len(memories) > 0
+
+
+def regress(captured, spoil=lambda x: x):
+    device = check_device("cuda")
+    with isolated(0, device):
+        model, job = nn.Linear(3, 2), Job(recorder=capture.CudaRecorder(device) if captured else None)
+
+        def loss(_):
+            x = torch.randn(16, 3)
+            return (spoil(model(x)) - x[:, :2]).square().mean()
+
+        Trainer(job=job).run("fit", model, loss, lambda: {"score": 0.0}, steps=45, rate=0.01)
+    return model.weight.detach()
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("error:Training goes on without CUDA graphs")
+def test_a_captured_phase_on_the_gpu_ends_where_an_eager_one_does():
+    torch.testing.assert_close(regress(True), regress(False))
+
+
+@needs_gpu
+def test_the_gpu_goes_on_after_a_failed_capture():
+    def waiting(x):
+        return x * bool(x.any())
+
+    with pytest.warns(RuntimeWarning, match="without CUDA graphs.*synchronizing") as caught:
+        weight = regress(True, waiting)
+    assert sum("CUDA graphs" in str(warning.message) for warning in caught) == 1
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    torch.testing.assert_close(weight, regress(False))
+    torch.testing.assert_close(weight, regress(True))
 
 
 @every_fit
