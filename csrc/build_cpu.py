@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -54,6 +55,25 @@ def openmp_flags(compiler: Sequence[str]) -> list[str]:
     return []
 
 
+def run_ninja(workspace: Path, compiler: Sequence[str]) -> None:
+    program = shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja")
+    done = subprocess.run(
+        [program, "-C", workspace],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    print(done.stdout, end="")
+    if done.returncode:
+        errors = re.findall(r"^.*\b(?:error|fatal):.*", done.stdout, re.MULTILINE)
+        cause = errors[0][:500] if errors else f"exit code {done.returncode}, and no error message"
+        raise RuntimeError(
+            f"Compiling with {shlex.join(compiler)!r} under {program} failed ({cause}). It needs a working "
+            "ninja, Python's headers, and g++ or clang++ with C++17, which CXX can name."
+        )
+
+
 def link_kernel(
     main: Path,
     output: Path,
@@ -86,7 +106,7 @@ def link_kernel(
     ]
     workspace.mkdir(parents=True, exist_ok=True)
     (workspace / "build.ninja").write_text("\n".join(lines) + "\n")
-    subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja"), "-C", workspace], check=True)
+    run_ninja(workspace, compiler)
 
     output.parent.mkdir(parents=True, exist_ok=True)
     output.unlink(missing_ok=True)  # Overwriting it would crash a process that has it loaded.
@@ -100,6 +120,8 @@ def build_extension(
     targets: Mapping[str, Sequence[str]] = HOST_TARGETS,
 ) -> None:
     """Builds the module `sparse_attn._cpu`. CXX, CXXFLAGS and LDFLAGS are honoured."""
+    if sys.platform == "win32":
+        raise RuntimeError("It needs g++ or clang++ on Linux or macOS. On Windows, install under WSL.")
     compiler = find_compiler()
     shared = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
     link_kernel(

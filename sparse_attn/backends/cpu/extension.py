@@ -2,6 +2,9 @@
 
 import importlib
 import os
+import sys
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +14,25 @@ PROBLEM: str | None = None
 INSTRUCTION_SETS: list[str] = []
 
 
-try:
-    module = importlib.import_module("sparse_attn._cpu")
-    INSTRUCTION_SETS = module.instruction_sets()
-except (ImportError, AttributeError) as error:
-    PROBLEM = f"the extension sparse_attn._cpu did not load ({error}). Reinstall with `pip install .`"
+def _build_failure() -> str | None:
+    """The cause that setup.py left in place of the extension."""
+    for folder in sys.modules["sparse_attn"].__path__:
+        if (record := Path(folder, f"_cpu{EXTENSION_SUFFIXES[0]}").with_suffix(".failed")).is_file():
+            return record.read_text("utf-8", "replace").rstrip(".")
+    return None
+
+
+if (_cause := _build_failure()) is not None:
+    PROBLEM = (
+        f"the extension sparse_attn._cpu was not built. {_cause}. When that is put right, reinstall with "
+        "`pip install --no-cache-dir -v .`, which also shows the whole build"
+    )
+else:
+    try:
+        module = importlib.import_module("sparse_attn._cpu")
+        INSTRUCTION_SETS = module.instruction_sets()
+    except (ImportError, AttributeError) as error:
+        PROBLEM = f"the extension sparse_attn._cpu did not load ({error}). Reinstall with `pip install .`"
 
 instruction_set = os.environ.get("SPARSE_ATTN_ISA") or next(iter(INSTRUCTION_SETS), "")
 layout = "auto"  # Tests and benchmarks force "tiled" or "tiny".
