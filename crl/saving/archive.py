@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,29 @@ import safetensors
 import safetensors.numpy
 import torch
 
-from crl.atomic import replacing
+from crl.atomic import real, replacing
+from crl.locking import locked
 
 VERSION = 1
 MODEL_FILE = "model.safetensors"  # In a run's folder.
+_SECONDS_TO_WAIT = 10  # Several ranks may save one model to one file, each in its turn.
+_LONGEST_HEADER = 100_000_000  # The limit of safetensors, in bytes.
 
 
 def write(path: Path, kind: str, tree: Any) -> None:
+    content = serialise(kind, tree)
+    with locked([path], _SECONDS_TO_WAIT):
+        if path.exists() and is_foreign(path):
+            raise ValueError(f"{path} was not saved by crl, so it is never replaced. Choose another name.")
+        with replacing(path) as partial:
+            partial.write_bytes(content)
+
+
+def serialise(kind: str, tree: Any) -> bytes:
     arrays: dict[str, np.ndarray] = {}
     text = json.dumps(_encode(tree, "", arrays), allow_nan=False)
     metadata = {"format": "crl", "version": str(VERSION), "kind": kind, "json": text}
-    with replacing(path) as partial:
-        partial.write_bytes(safetensors.numpy.save(arrays, {**metadata, "sha256": _digest(text, arrays)}))
+    return safetensors.numpy.save(arrays, {**metadata, "sha256": _digest(text, arrays)})
 
 
 def read(path: Path) -> tuple[str, Any]:
@@ -42,6 +54,34 @@ def read(path: Path) -> tuple[str, Any]:
     if metadata.get("format") != "crl":
         raise ValueError(f"{path} was not saved by crl.")
     raise newer(path, version)
+
+
+def checksum(path: Path) -> str:
+    """Of a file that `read` accepts."""
+    with safetensors.safe_open(path, "np") as file:
+        return file.metadata()["sha256"]
+
+
+def kind_of(path: Path) -> str | None:
+    """None for a file that crl did not save. It searches the header, so as to know a damaged one too."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(length) if length <= _LONGEST_HEADER else b""
+    found = re.search(rb'"kind":"(\w+)"', header)
+    return found[1].decode() if found and b'"format":"crl"' in header else None
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether a file holds something else than an archive, be that sound, damaged or not yet written."""
+    if kind_of(path) is not None or not path.stat().st_size:
+        return False
+    try:
+        with safetensors.safe_open(path, "np"):
+            return True
+    except safetensors.SafetensorError:  # Only the name tells a ruined archive from another kind of file.
+        return real(path).suffix not in ("", ".safetensors")
 
 
 def damaged(path: Path, error: Exception) -> ValueError:

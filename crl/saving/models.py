@@ -32,12 +32,16 @@ def save(model: ParameterVAE | MechanismMoE, path: str | os.PathLike[str]) -> No
     target = Path(path)
     if target.is_dir() or not target.parent.is_dir():
         raise ValueError(f"Cannot save to {target}. Name a file in a folder that exists.")
+    archive.write(target, *take_apart(model))
+
+
+def take_apart(model: ParameterVAE | MechanismMoE) -> tuple[str, dict[str, Any]]:
+    """The kind and the tree of the model's archive."""
     settings = {**model.get_params(), "device": "cpu"}
     tree = {"settings": settings, "history": model.history_.to_dict("list")}
     if isinstance(model, ParameterVAE):
-        archive.write(target, "ParameterVAE", tree | _take_parameters_apart(model))
-    else:
-        archive.write(target, "MechanismMoE", tree | _take_mechanisms_apart(model))
+        return "ParameterVAE", tree | _take_parameters_apart(model)
+    return "MechanismMoE", tree | _take_mechanisms_apart(model)
 
 
 def load(path: str | os.PathLike[str]) -> Any:

@@ -1,5 +1,6 @@
 import os
 import shutil
+import stat
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +88,26 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="full"):
         crl.load(path).set_params(seed=5).save(path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [SAMPLE.read_bytes()]
+
+
+def test_saving_through_a_link_updates_its_target_and_keeps_it_private(tmp_path):
+    stored, link = Path(shutil.copy(SAMPLE, tmp_path)), tmp_path / "latest"
+    stored.chmod(0o600)
+    link.symlink_to(stored.name)
+    crl.load(link).set_params(seed=5).save(link)
+    assert link.is_symlink()
+    assert (crl.load(stored).seed, stat.S_IMODE(stored.stat().st_mode)) == (5, 0o600)
+
+
+def test_saving_replaces_a_damaged_model_but_no_other_file(tmp_path):
+    model, weights = crl.load(SAMPLE), safetensors.numpy.save({"weight": np.zeros(1)})
+    for name, content in {"trials.csv": b"t,x\n0,1\n", "other.safetensors": weights}.items():
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(ValueError, match="never replaced"):
+            model.save(tmp_path / name)
+        assert (tmp_path / name).read_bytes() == content
+    whole = SAMPLE.read_bytes()
+    for name, content in {"empty.tmp": b"", "cut.bin": whole[:-9], "ruined.safetensors": whole[:9]}.items():
+        (tmp_path / name).write_bytes(content)
+        model.save(tmp_path / name)
+        assert crl.load(tmp_path / name).get_params() == model.get_params()
