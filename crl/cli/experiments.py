@@ -21,10 +21,10 @@ def demo(
     """Simulate a system, find its parameters, print the score and write four pictures."""
     with plain_errors():
         from crl.demo import run
-        from crl.runs.folder import create
+        from crl.runs.pictures import drawing
 
-        create(output)
-        run(output, seed, device)
+        with drawing(output) as folder:
+            run(folder, seed, device)
 
 
 def simulate(
@@ -43,7 +43,9 @@ def simulate(
     steps: Annotated[int | None, typer.Option(min=3, help="The frames in each.")] = None,
     truth: Annotated[Path | None, typer.Option(help="A CSV file for the true parameters or weights.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace what an earlier simulation wrote.")
+    ] = False,
 ) -> None:
     """Write recordings of a simulated system, to try the other commands on."""
     with plain_errors():
@@ -75,7 +77,6 @@ def reproduce(
     with plain_errors("Run the same command to go on."):
         from crl.reproduce import runner
         from crl.reproduce.catalog import EXPERIMENTS
-        from crl.runs.folder import create
 
         if name not in EXPERIMENTS:
             raise ValueError(f"There is no experiment {name!r}. Choose from: {', '.join(EXPERIMENTS)}.")
@@ -87,7 +88,6 @@ def reproduce(
             raise ValueError(
                 f"{name} needs {data / experiment.needs}. Point --data at the folder of recordings."
             )
-        create(output)
 
         cases = [case for case in experiment.cases if not system or case["system"] in system]
         experiment = experiment._replace(cases=cases, seeds=seeds or experiment.seeds)

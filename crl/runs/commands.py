@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -20,9 +20,11 @@ from crl.io.table import Notes
 from crl.io.trials import Layout
 from crl.mechanisms.estimator import MechanismMoE
 from crl.parameters.estimator import ParameterVAE
-from crl.runs import folder, mixing, parameters
+from crl.runs import folder, mixing, parameters, resuming, settings
 from crl.runs.answer import Answer
-from crl.saving.models import load
+from crl.runs.page import REPEAT
+from crl.runs.tables import write_table
+from crl.saving import archive, models
 from crl.training import check_device
 
 _MOST_VARIABLES, _MOST_PARAMETERS, _MOST_REGIMES, _USUAL_LATENTS = 256, 64, 64, 8
@@ -39,9 +41,7 @@ class Request(NamedTuple):
 
 def find_parameters(request: Request, files: list[str], model: ParameterVAE) -> bool:
     """Returns whether training ran to its end."""
-    with _started(request, model) as run:
-        if run is None:
-            return True
+    with _started(request, model, folder.PARAMETERS) as run:
         data = read(files, request.layout, least=6 if model.lag == "auto" else int(model.lag) + 2)
         run.say(str(data))
         if len(data.columns) > _MOST_VARIABLES or model.n_params > _MOST_PARAMETERS:
@@ -54,10 +54,12 @@ def find_parameters(request: Request, files: list[str], model: ParameterVAE) -> 
                 f"Parameters are what differs between recordings. Finding {model.n_params} takes at least "
                 f"{least}, and there are {count}. If a file holds several, name their column with --trial."
             )
+        wanted = settings.Settings(request.command, data._layout, [], resuming.fingerprint(model, [data]))
+        if (converged := run.prepare(wanted, [data], lambda old: parameters.answer(old, data))) is not None:
+            return converged
         run.fit(model, data.X, data.inputs, data.groups)
         if run.leads:
-            settings = folder.Settings(request.command, data._layout, [])
-            _write(request, parameters.answer(model, data), {"The data": data}, model, settings)
+            _write(request, parameters.answer(model, data), {"The data": data}, model, wanted)
         return model.diagnose().stop_reason is None
 
 
@@ -65,9 +67,7 @@ def find_mixing(
     request: Request, regimes: list[tuple[str, str]], on: list[str], active: list[str], model: MechanismMoE
 ) -> bool:
     """`regimes` are pairs of a name and a source. With `n_latents` at 0, that is chosen here."""
-    with _started(request, model) as run:
-        if run is None:
-            return True
+    with _started(request, model, folder.MIXING) as run:
         names, labels = _label_files(regimes)
         if unknown := [name for name in active if name not in names]:
             raise ValueError(f"--active names {unknown[0]!r}, but the regimes are {', '.join(names)}.")
@@ -83,68 +83,107 @@ def find_mixing(
         if empty := [name for name in names if name not in owners.values()]:
             raise ValueError(f"No usable recording is left of the regime {empty[0]!r}. See the notes above.")
         model.n_latents = model.n_latents or _count_latents(steady)
-        run.fit(model, steady.X, [owners[name] for name in steady.groups], steady.inputs, steady.groups)
+        regime_of, both = [owners[name] for name in steady.groups], [steady, drifting]
+        problem = resuming.fingerprint(model, both, regime_of, active)
+        wanted = settings.Settings(request.command, steady._layout, active, problem)
+        if (
+            converged := run.prepare(wanted, both, lambda old: mixing.answer(old, drifting, active))
+        ) is not None:
+            return converged
+        run.fit(model, steady.X, regime_of, steady.inputs, steady.groups)
         if run.leads:
-            settings = folder.Settings(request.command, steady._layout, active)
             described = {"The recordings that were followed": drifting, "The regimes' recordings": steady}
-            _write(request, mixing.answer(model, drifting, active), described, model, settings)
+            _write(request, mixing.answer(model, drifting, active), described, model, wanted)
         return model._diagnosis.stop_reason is None
 
 
 def apply(request: Request, run: Path, files: list[str]) -> None:
-    settings, model = folder.read_settings(run), load(run)
-    if (request.output / folder.MODEL).exists() or (request.output / folder.CHECKPOINT).exists():
-        raise ValueError(f"{request.output} holds a fitted run. Choose another --output.")
-    folder.claim(request.output, False, request.overwrite)
+    """The report omits the run's own command, which names the recordings of other people."""
+    (saved, model), output = folder.Folder(run).open(), folder.Folder(request.output)
     finds_parameters = isinstance(model, ParameterVAE)
-    data = read(files, request.layout, settings.layout, (model.lag_ if finds_parameters else model.lag) + 2)
-    request.say(str(data))
-    folder.create(request.output)
-    answer = (
-        parameters.answer(model, data) if finds_parameters else mixing.answer(model, data, settings.active)
-    )
-    _write(
-        request._replace(command=f"{settings.command}\n{request.command}"), answer, {"The data": data}, model
-    )
+    with output.locked():
+        table = folder.PARAMETERS if finds_parameters else folder.MIXING
+        output.claim([table, folder.REPORT], False, request.overwrite)
+        data = read(files, request.layout, saved.layout, (model.lag_ if finds_parameters else model.lag) + 2)
+        request.say(str(data))
+        output.spare(data._files.values())
+        answer = (
+            parameters.answer(model, data) if finds_parameters else mixing.answer(model, data, saved.active)
+        )
+        _write(request, answer, {"The data": data}, model)
 
 
-class _Run(NamedTuple):
-    request: Request
-    leads: bool  # Of several ranks, the first speaks and writes.
+class _Run:
+    def __init__(self, request: Request, table: str) -> None:
+        self.request, self.folder = request, folder.Folder(request.output)
+        self.files = [table, folder.REPORT, folder.MODEL, folder.SETTINGS]
+        self.leads = not dist.is_initialized() or dist.get_rank() == 0  # The first rank speaks and writes.
+        self.finished = False  # Whether --resume found a finished run. The first rank knows.
 
     def say(self, text: str) -> None:
         if self.leads:
             self.request.say(text)
 
+    def claim(self, locks: ExitStack) -> None:
+        def decide() -> None:
+            locks.enter_context(self.folder.locked())
+            self.finished = self.folder.claim(self.files, self.request.resume, self.request.overwrite)
+
+        self._as_leader(decide)
+
+    def prepare(
+        self, wanted: settings.Settings, data: list[Dataset], answer: Callable[[Any], Answer]
+    ) -> bool | None:
+        """Returns None if there is a fit to do, and else whether the finished one ran to its end."""
+
+        def decide() -> bool | None:
+            self.folder.spare(path for each in data for path in each._files.values())
+            if self.finished:
+                model = resuming.finished_model(self.folder, wanted, answer)
+                if all((self.folder.path / name).exists() for name in self.files):
+                    self.say(f"{self.folder.path} holds this run, finished, so there is nothing to resume.")
+                    return model._diagnosis.stop_reason is None
+                self.folder.claim(self.files, False, True)
+            if not self.request.resume and self.folder.owns(folder.CHECKPOINT):
+                self.folder.checkpoint.unlink()
+            return None
+
+        return self._as_leader(decide)
+
     def fit(self, model: Any, *data: Any) -> None:
-        checkpoint, distributed = self.request.output / folder.CHECKPOINT, dist.is_initialized()
-        folder.create(self.request.output)
-        if self.leads and not self.request.resume:
-            checkpoint.unlink(missing_ok=True)
-        if distributed:
-            dist.barrier()
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # The report says the same.
-            model.fit(*data, checkpoint=checkpoint, distributed=distributed)
+            model.fit(*data, checkpoint=self.folder.checkpoint, distributed=dist.is_initialized())
+
+    def _as_leader(self, decide: Callable[[], bool | None]) -> bool | None:
+        """The first rank alone looks at the folder. The others wait, and get its answer or its error."""
+        if not dist.is_initialized():
+            return decide()
+        outcome: list[Any] = [None]
+        try:
+            outcome[0] = decide() if self.leads else None
+        except (OSError, ValueError) as error:
+            outcome[0] = str(error)
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], str):
+            raise ValueError(outcome[0])
+        return outcome[0]
 
 
 @contextmanager
-def _started(request: Request, model: Any) -> Iterator[_Run | None]:
-    """Joins the other processes under torchrun. Yields None if the run is finished already."""
+def _started(request: Request, model: Any, table: str) -> Iterator[_Run]:
+    """Joins the other processes under torchrun, and holds the folder from before the reading to the end."""
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
     if several and model.device == "cuda":
         model.device = f"cuda:{os.environ['LOCAL_RANK']}"
     if (device := check_device(model.device)).type == "cuda":
         torch.cuda.set_device(device)
-    if several:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        run = _Run(request, not several or dist.get_rank() == 0)
-        if not (wanted := folder.claim(request.output, request.resume, request.overwrite)):
-            run.say(f"{request.output} holds a finished run, so there is nothing to resume.")
-        yield run if wanted else None
-    finally:
+    with ExitStack() as stack:
         if several:
-            dist.destroy_process_group()
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            stack.callback(dist.destroy_process_group)
+        run = _Run(request, table)
+        run.claim(stack)
+        yield run
 
 
 def _label_files(regimes: list[tuple[str, str]]) -> tuple[list[str], dict[Path, str]]:
@@ -172,24 +211,25 @@ def _write(
     answer: Answer,
     described: dict[str, Dataset],
     model: Any,
-    settings: folder.Settings | None = None,
+    fitted: settings.Settings | None = None,
 ) -> None:
-    output, page, written = request.output, answer.page, [answer.file, folder.REPORT]
+    output, page, files = request.output, answer.page, folder.Folder(request.output)
     for title, data in described.items():
         page.heading(title)
         page.items(str(data).splitlines())
-    page.heading("To repeat this run")
+    page.heading(REPEAT)
     page.code(request.command)
     chosen = {**model.get_params(), "lag": getattr(model, "lag_", model.lag)}
     page.paragraph(", ".join(f"{name} {value}" for name, value in chosen.items() if name != "verbose") + ".")
     page.paragraph(f"sparse-attn {_version()}, torch {torch.__version__}, {torch.get_num_threads()} threads.")
-    if settings is not None:
-        model.save(output / folder.MODEL)
-        folder.write_settings(output, settings)
-        written += [folder.MODEL, folder.SETTINGS]
-    folder.write_table(output / answer.file, answer.table)
-    page.write(output / folder.REPORT)
-    folder.finish(output, written)
+    with files.writing() as draft:
+        write_table(draft(output / answer.file), answer.table)
+        page.write(draft(output / folder.REPORT))
+        if fitted is not None:
+            (saved := draft(output / folder.MODEL)).write_bytes(archive.serialise(*models.take_apart(model)))
+            settings.write(draft(output / folder.SETTINGS), fitted._replace(model=archive.checksum(saved)))
+    if fitted is not None and files.owns(folder.CHECKPOINT):
+        files.checkpoint.unlink()  # Last, so that --resume mends whatever a kill leaves before this.
     request.say(
         "\n".join(["", *answer.summary, "", f"Wrote {output / answer.file} and {output / folder.REPORT}"])
     )

@@ -1,105 +1,123 @@
-"""A run's folder: who may write to it, and the settings and tables in it."""
+"""A run's folder: which of its files are the run's, and when they may be replaced."""
 
-import csv
-import dataclasses
-import json
 import re
-import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import pandas as pd
-
-from crl.atomic import replacing
-from crl.io.trials import Layout
-from crl.saving import archive
+from crl.atomic import real
+from crl.locking import locked
+from crl.runs import settings
+from crl.runs.outputs import Outputs
+from crl.runs.page import is_report
+from crl.saving import archive, models
 
 SETTINGS, CHECKPOINT, REPORT, MODEL = "run.json", "checkpoint.safetensors", "report.html", archive.MODEL_FILE
 PARAMETERS, MIXING = "parameters.csv", "mixing.csv"
 _RESULTS = (PARAMETERS, MIXING, REPORT, MODEL, SETTINGS)
+_HEADERS = {
+    PARAMETERS: rb"recording(,parameter_\d+(_std)?)+",
+    MIXING: rb"recording,frame,time,.+_std,outside",
+}
 
 
-class Settings(NamedTuple):
-    """What `apply` needs besides the model."""
+class _RunFiles(Outputs):
+    def owns(self, path: Path) -> bool:
+        """A damaged model or run.json is still the run's if the other one is, so a new fit can mend it."""
+        if super().owns(path):
+            return True
+        if path.name == SETTINGS:
+            return path.is_file() and super().owns(path.with_name(MODEL))
+        return path.name == MODEL and super().owns(path.with_name(SETTINGS)) and _is_damaged(path)
 
-    command: str
-    layout: Layout
-    active: list[str]  # The regimes, in the order of the table's columns.
+    def recognises(self, path: Path) -> bool:
+        if path.name == CHECKPOINT:
+            return archive.kind_of(path) == "checkpoint"
+        if path.name == REPORT:
+            return is_report(path)
+        if path.name == SETTINGS:
+            return _reads(settings.read, path)
+        report, fitted = path.with_name(REPORT), _reads(settings.read, path.with_name(SETTINGS))
+        if path.name == MODEL:  # One that stands alone was saved from Python.
+            in_a_run = fitted or (path.with_name(SETTINGS).exists() and is_report(report))
+            return in_a_run and archive.kind_of(path) is not None
+        with path.open("rb") as file:
+            header = file.readline(2**16).rstrip().replace(b'"', b"")
+        # A report names its table. A table of the other kind is one that the user put there.
+        accompanied = is_report(report, path.name) if report.exists() else fitted
+        return accompanied and re.fullmatch(_HEADERS[path.name], header) is not None
 
 
-def claim(folder: Path, resume: bool, overwrite: bool) -> bool:
-    """Returns whether there is work to do. Earlier results stay until new ones replace them."""
-    unfinished, used = (folder / CHECKPOINT).exists(), any((folder / name).exists() for name in _RESULTS)
-    if unfinished and not (resume or overwrite):
-        raise ValueError(
-            f"{folder} holds an unfinished run. Go on with --resume, or start again with --overwrite."
-        )
-    if used and not unfinished and not overwrite:
-        if resume:
-            return False
-        raise ValueError(f"{folder} holds a run already. Choose another --output, or add --overwrite.")
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.checkpoint, self.outputs = path, path / CHECKPOINT, _RunFiles("run")
+
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.path / name for name in _RESULTS)
+
+    def owns(self, name: str) -> bool:
+        return self.outputs.owns(self.path / name)
+
+    def claim(self, names: list[str], resume: bool, overwrite: bool) -> bool:
+        """Checks that a command may write `names`. Returns whether it resumes a run that has finished."""
+        fits = MODEL in names
+        if not fits and any(map(self.owns, (MODEL, SETTINGS, CHECKPOINT))):
+            raise ValueError(f"{self.path} holds a fitted run. Choose another --output.")
+        wanted = [*names, CHECKPOINT] if fits else names
+        resumed = resume and not overwrite and not self.checkpoint.exists() and self.owns(SETTINGS)
+        if not resumed:
+            self.outputs.check(self.path / name for name in wanted)
+        if overwrite or resumed:
+            return resumed
+        if self.owns(CHECKPOINT):
+            if not resume:
+                raise ValueError(
+                    f"{self.path} holds an unfinished run. Go on with --resume, or start again with "
+                    "--overwrite."
+                )
+        elif any(map(self.owns, _RESULTS)):
+            raise ValueError(f"{self.path} holds a run already. Choose another --output, or add --overwrite.")
+        return False
+
+    def spare(self, sources: Iterable[Path | None]) -> None:
+        """Refuses to go on if the recordings include a result that this command would replace."""
+        read = {real(source) for source in set(sources) if source is not None}
+        for name in _RESULTS:
+            if real(self.path / name) in read and self.owns(name):
+                raise ValueError(
+                    f"{self.path / name} is among the recordings, and would be replaced. "
+                    "Choose another --output."
+                )
+
+    def writing(self) -> AbstractContextManager[Callable[[Path], Path]]:
+        """Earlier results stay until all the new ones are complete."""
+        return self.outputs.writing(self.path, [self.path / name for name in _RESULTS])
+
+    def open(self) -> tuple[settings.Settings, Any]:
+        """The finished run's settings and model."""
+        if self.owns(CHECKPOINT):
+            raise ValueError(f"{self.path} holds an unfinished run. Repeat its command with --resume.")
+        if not (self.path / SETTINGS).is_file():
+            raise ValueError(
+                f"{self.path} is no folder that `crl params` or `crl mixing` wrote: it lacks {SETTINGS}."
+            )
+        saved, model = settings.read(self.path / SETTINGS), models.load(self.path)
+        if saved.model not in (None, archive.checksum(self.path / MODEL)):
+            raise ValueError(
+                f"{SETTINGS} and {MODEL} in {self.path} are from different runs. "
+                "Restore a copy, or fit again."
+            )
+        return saved, model
+
+
+def _is_damaged(model: Path) -> bool:
+    return model.is_file() and not archive.is_foreign(model) and not _reads(archive.read, model)
+
+
+def _reads(reader: Callable[[Path], object], path: Path) -> bool:
+    try:
+        reader(path)
+    except (OSError, ValueError):
+        return False
     return True
-
-
-def create(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ValueError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another with --output."
-        ) from None
-
-
-def finish(folder: Path, written: list[str]) -> None:
-    """Removes what an overwritten run left, and last the checkpoint."""
-    for name in (*_RESULTS, CHECKPOINT):
-        for partial in folder.glob(f".{Path(name).stem}.[0-9]*{Path(name).suffix}"):  # Of a killed process.
-            partial.unlink(missing_ok=True)
-        if name not in written:
-            (folder / name).unlink(missing_ok=True)
-
-
-def write_settings(folder: Path, settings: Settings) -> None:
-    fields = {"version": archive.VERSION, **settings._asdict(), "layout": dataclasses.asdict(settings.layout)}
-    with replacing(folder / SETTINGS) as partial:
-        partial.write_text(json.dumps(fields, indent=1), encoding="utf-8")
-
-
-def read_settings(folder: Path) -> Settings:
-    if (folder / CHECKPOINT).exists():
-        raise ValueError(f"{folder} holds an unfinished run. Repeat its command with --resume.")
-    if not (path := folder / SETTINGS).is_file():
-        raise ValueError(
-            f"{folder} is no folder that `crl params` or `crl mixing` wrote: it lacks {SETTINGS}."
-        )
-    try:
-        fields = json.loads(path.read_bytes())
-        if (version := int(fields["version"])) <= archive.VERSION:
-            layout = Layout(**{name: _tuples(value) for name, value in fields["layout"].items()})
-            return Settings(str(fields["command"]), layout, list(fields["active"]))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise archive.damaged(path, error) from None
-    raise archive.newer(path, version)
-
-
-def write_table(path: Path, table: pd.DataFrame) -> None:
-    table = table.rename(columns=_as_text)
-    if "recording" in table:
-        table["recording"] = table["recording"].map(
-            {name: _as_text(name) for name in set(table["recording"])}
-        )
-    # Some spreadsheets split a line at semicolons, and would find the start of a cell there.
-    risky = any(";" in text for text in (*table.columns, *set(table.get("recording", []))))
-    with replacing(path) as partial:
-        quoting: Any = csv.QUOTE_NONNUMERIC if risky else csv.QUOTE_MINIMAL
-        table.to_csv(partial, index=False, quoting=quoting, errors="replace")
-
-
-def _as_text(text: str) -> str:
-    """A spreadsheet would take a cell that starts with one of these signs for a formula."""
-    return re.sub(r"(^|(?<=;))(?=\s*[=+\-@])", "'", re.sub(r"[\x00-\x1f\x7f]", " ", text))
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from crl.atomic import replacing
-
+REPEAT = "To repeat this run"  # The last heading of every report.
+_OPENING = '<!doctype html><html lang="en"><head><meta charset="utf-8">'
 _DOTS_AN_INCH = 130
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 56rem;
@@ -61,14 +61,18 @@ class Page:
 
     def write(self, path: Path) -> None:
         head = [
-            '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+            _OPENING,
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             '<meta http-equiv="Content-Security-Policy" '
             "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">",
             f"<title>{escape(self.title)}</title><style>{_STYLE}</style></head><body>",
         ]
-        with replacing(path) as partial:
-            partial.write_text("\n".join([*head, *self.parts, "</body></html>\n"]), "utf-8", "replace")
+        path.write_text("\n".join([*head, *self.parts, "</body></html>\n"]), "utf-8", "replace")
+
+
+def is_report(path: Path, mentioning: str = "") -> bool:
+    text = path.read_text("utf-8", "replace") if path.is_file() else ""
+    return text.startswith(_OPENING) and f"<h2>{REPEAT}</h2>" in text and mentioning in text
 
 
 def new_figure(width: float, height: float) -> Figure:

@@ -1,12 +1,15 @@
 """Writes a simulation as the files that a user might bring."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from crl.atomic import replacing
+from crl.atomic import real
+from crl.locking import locked
+from crl.runs.outputs import Outputs
 from crl.systems import SYSTEMS, SparseProcess, mixing_path, simulate
 
 _TABLES, _ARRAYS = (".csv", ".tsv", ".xlsx", ".parquet"), (".npz", ".npy", ".h5", ".hdf5", ".mat")
@@ -29,38 +32,62 @@ def write(
     if output.suffix.lower() not in _TABLES + _ARRAYS:
         raise ValueError(f"The name of the output must end in one of {', '.join(_TABLES + _ARRAYS)}.")
     steady = [output.with_stem(f"{output.stem}_regime_{n}") for n in range(_REGIMES * (system == "regimes"))]
-    for path in filter(None, (output, *steady, truth)):
-        if path.exists() and not overwrite:
-            raise ValueError(f"{path} exists. Choose another name, or add --overwrite.")
-        path.parent.mkdir(parents=True, exist_ok=True)
+    paths = [output, *steady, *filter(None, [truth])]
+    for n, path in enumerate(paths):
+        if clash := [other for other in paths[:n] if real(other) == real(path)]:
+            raise ValueError(
+                f"{clash[0]} and {path} are the same file. Give --output and --truth a name each."
+            )
     count = count or (20 if steady else 15 if system == "oscillator" else 2000)
     if count * (steps or 300) > _MOST_FRAMES and (steps or count > _MOST_FRAMES // 200):
         raise ValueError(f"That is too many frames. Keep --recordings × --steps under {_MOST_FRAMES:,}.")
 
+    outputs, listing = Outputs("simulate"), ", ".join(map(str, paths))
+    with locked(paths):
+        outputs.check(paths)
+        if not overwrite and (taken := [path for path in paths if path.exists()]):
+            raise ValueError(f"{taken[0]} exists. Choose another name, or add --overwrite.")
+        with outputs.writing(listing) as draft:
+            true, hints = _simulate(system, output, steady, count, steps, seed, draft)
+            if truth is not None:
+                true.to_csv(draft(truth))
+    return [f"Wrote {listing}", *hints]
+
+
+def _simulate(
+    system: str,
+    output: Path,
+    steady: list[Path],
+    count: int,
+    steps: int | None,
+    seed: int,
+    draft: Callable[[Path], Path],
+) -> tuple[pd.DataFrame, list[str]]:
+    """Writes the recordings. Returns the truth, and hints for the user."""
     if steady:
         process, names = SparseProcess(_LATENTS, _REGIMES), [f"x{n}" for n in range(_LATENTS)]
         weights = mixing_path("linear", steps or 300, list(range(_REGIMES)), _REGIMES)
         for path, part in zip(
             steady, np.split(process.pure(count, seed=seed).observations, _REGIMES), strict=True
         ):
-            _save(path, part, None, names)
-        _save(output, process.along(weights, seed=seed).observations, None, names)
+            _save(draft(path), part, None, names)
+        _save(draft(output), process.along(weights, seed=seed).observations, None, names)
         true = pd.DataFrame(weights, columns=[f"regime_{n}" for n in range(_REGIMES)]).rename_axis("frame")
         hints = []
     else:
         runs = simulate(system, count, n_steps=steps, seed=seed)
         features = [f".{n}" for n in range(runs.states.shape[3])] if runs.states.ndim == 4 else [""]
         _save(
-            output, runs.states, runs.inputs, [token + end for token in runs.token_names for end in features]
+            draft(output),
+            runs.states,
+            runs.inputs,
+            [token + end for token in runs.token_names for end in features],
         )
         true = pd.DataFrame(runs.parameters, columns=list(runs.parameter_names)).rename_axis("trial")
         hints = [f"The parameters are {', '.join(runs.parameter_names)}."]
         if len(features) > 1 and output.suffix.lower() in _TABLES:
             hints.append(f"Read it with: {' '.join(f'--object {token}' for token in runs.token_names)}")
-    if truth is not None:
-        with replacing(truth) as partial:
-            true.to_csv(partial)
-    return [f"Wrote {', '.join(map(str, filter(None, (output, *steady, truth))))}", *hints]
+    return true, hints
 
 
 def _save(path: Path, states: np.ndarray, inputs: np.ndarray | None, names: list[str]) -> None:
@@ -69,7 +96,7 @@ def _save(path: Path, states: np.ndarray, inputs: np.ndarray | None, names: list
     arrays |= {} if inputs is None else {"inputs": inputs}
     if (suffix == ".npy" and inputs is not None) or (suffix == ".xlsx" and count * steps > _ROWS_IN_A_SHEET):
         raise ValueError(f"This simulation does not fit a {suffix} file. Use .npz or .csv.")
-    with replacing(path) as partial, partial.open("w+b") as file:
+    with path.open("w+b") as file:
         if suffix in _TABLES:
             index = pd.MultiIndex.from_product([range(count), range(steps)], names=["trial", "frame"])
             table = pd.DataFrame(states.reshape(count * steps, -1), index, names).reset_index()

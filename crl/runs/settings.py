@@ -1,0 +1,60 @@
+"""run.json: what a run keeps besides its model."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from crl.io.trials import Layout
+from crl.saving import archive
+from crl.trajectories import check_integer, check_positive
+
+_FIELDS = {"version", "command", "layout", "active"}
+_SEALS = {"problem", "model", "sha256"}  # A file of version 1 has all of them, or none.
+
+
+class Settings(NamedTuple):
+    command: str
+    layout: Layout
+    active: list[str]  # The regimes, in the order of the table's columns.
+    problem: str | None = None  # A fingerprint of the recordings and the options.
+    model: str | None = None  # The checksum of the model that these settings belong to.
+
+
+def write(path: Path, settings: Settings) -> None:
+    fields = {"version": archive.VERSION, **settings._asdict(), "layout": dataclasses.asdict(settings.layout)}
+    path.write_text(json.dumps({**fields, "sha256": archive.fingerprint(fields)}, indent=1), encoding="utf-8")
+
+
+def read(path: Path) -> Settings:
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := int(fields["version"])) <= archive.VERSION:
+            return _checked(fields)
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise archive.damaged(path, error) from None
+    raise archive.newer(path, version)
+
+
+def _checked(fields: dict[str, Any]) -> Settings:
+    if set(fields) not in (_FIELDS, _FIELDS | _SEALS):
+        raise ValueError("it has other fields than a run's")
+    if "sha256" in fields and fields.pop("sha256") != archive.fingerprint(fields):
+        raise ValueError("its checksum does not match")
+    layout = Layout(**{name: _tuples(value) for name, value in fields["layout"].items()})
+    # Without a checksum, only impossible values give damage away.
+    check_positive("rate", fields["layout"]["rate"])
+    if layout.file_rate is not None:
+        check_positive("file_rate", layout.file_rate)
+    if layout.window is not None:
+        check_integer("window", layout.window, minimum=1)
+    lists = (layout.trial, layout.columns, layout.inputs, _tuples(fields["active"]))
+    if not layout.columns or not all(isinstance(x, tuple) and set(map(type, x)) <= {str} for x in lists):
+        raise ValueError("a list of names is missing or holds something else")
+    return Settings(
+        str(fields["command"]), layout, fields["active"], fields.get("problem"), fields.get("model")
+    )
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
