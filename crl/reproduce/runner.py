@@ -1,5 +1,6 @@
 """Runs an experiment's fits side by side, and keeps each one's result as soon as it is there."""
 
+import math
 import multiprocessing
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from rich.console import Console
 from rich.progress import track
 
 from crl.atomic import replacing
+from crl.locking import locked
 
 Case = dict[str, Any]
 Figures = dict[str, float]
@@ -28,21 +30,26 @@ class Experiment(NamedTuple):
 
 def run(experiment: Experiment, table: Path, jobs: int, **arguments: Any) -> pd.DataFrame:
     """Adds to `table` the fits that it lacks, and returns all that it holds."""
+    with locked([table]):
+        _complete(experiment, table, jobs, arguments)
+        return pd.read_csv(table)
+
+
+def _complete(experiment: Experiment, table: Path, jobs: int, arguments: dict[str, Any]) -> None:
     labels = [*experiment.cases[0], "seed"]
-    rows = _read(table, labels)
-    done = [_key(row, labels) for row in rows]
+    done = [_key(row, labels) for row in _read(table, labels)]
     wanted = [{**case, "seed": seed} for seed in range(experiment.seeds) for case in experiment.cases]
     missing = [case for case in wanted if _key(case, labels) not in done]
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
     try:
         fits = [pool.submit(_fit, experiment.fit, case, arguments) for case in missing]
         for fit in track(as_completed(fits), table.stem, len(fits), console=Console(stderr=True)):
-            rows.append(fit.result())
+            row = fit.result()
+            rows = [*_read(table, labels), row]  # Read anew, in case it was edited during the fit.
             with replacing(table) as partial:
                 pd.DataFrame(rows).sort_values(labels).to_csv(partial, index=False, float_format="%.4g")
     finally:
         pool.shutdown(cancel_futures=True)
-    return pd.read_csv(table)
 
 
 def summarise(results: pd.DataFrame) -> pd.DataFrame:
@@ -89,6 +96,11 @@ def _read(table: Path, labels: list[str]) -> list[Any]:
         if results.isna().any(axis=None):
             raise ValueError("it has empty cells")
         results[results.columns[len(labels) - 1 :]].astype(float)
+        if results.columns[-1] != "seconds":
+            raise ValueError("its last column is not 'seconds'")
+        numbers = results.select_dtypes("float").to_numpy().flat
+        if not all(math.isclose(float(f"{x:.4g}"), x) for x in numbers):
+            raise ValueError("it has more digits than this command writes, and they would be lost")
     except ValueError as error:
         raise ValueError(f"Cannot resume from {table}: {error}. Move it, or choose another folder.") from None
     return results.to_dict("records")

@@ -20,7 +20,15 @@ def test_only_the_missing_fits_are_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "a,b\n1,2\n", "weight,seed,seconds\n0.1,1,\n", "weight,seed,seconds\n0.1,1,x\n"]
+    "text",
+    [
+        "",
+        "a,b\n1,2\n",
+        "weight,seed,seconds\n0.1,1,\n",
+        "weight,seed,seconds\n0.1,1,x\n",
+        "weight,seed,mine\n0.1,1,2\n",
+        "weight,seed,seconds\n0.1,1,1.23456\n",
+    ],
 )
 def test_a_foreign_or_damaged_table_is_left_alone(tmp_path, text):
     (table := tmp_path / "sweep.csv").write_text(text)
