@@ -15,7 +15,7 @@ from crl.parameters.fitting import build_network
 from crl.parameters.transitions import Sizes, Transitions
 from crl.soap import Soap
 from sparse_attn import AttentionResult, _gates, convert, record_paths
-from sparse_attn.backends import standins
+from sparse_attn.ops import standins
 
 from .contenders import plain
 

@@ -10,7 +10,7 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parent / "cuda" / "kernel.cu"
 
 # Machine code for Turing, Ampere and Hopper, and PTX that the driver compiles for later GPUs.
-ARCHITECTURES = ["arch=compute_75,code=sm_75", "arch=compute_80,code=sm_80", "arch=compute_90,code=[sm_90,compute_90]"]
+ARCHITECTURES = [*(f"arch=compute_{n},code=sm_{n}" for n in (75, 80, 90)), "arch=compute_90,code=compute_90"]
 FLAGS = ["-std=c++17", "-O3", "--shared", "--cudart=static", "--threads=2"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparse_attn._checks import check_number
+from sparse_attn.ops.checks import check_number
 
 
 class NumberAssignment(nn.Module):

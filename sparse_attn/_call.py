@@ -23,6 +23,9 @@ class Operands(NamedTuple):
             for x in self
         )
 
+    def trains_mask(self) -> bool:
+        return self.attn_mask is not None and self.attn_mask.requires_grad and torch.is_grad_enabled()
+
     def bias_per_head(self) -> Tensor:
         heads = self.q.shape[1]
         if isinstance(self.gate_bias, Tensor):

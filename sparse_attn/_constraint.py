@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from sparse_attn import _checks as checks
 from sparse_attn._buffers import NumberAssignment
 from sparse_attn._distributed import mean_over_ranks
+from sparse_attn.ops import checks
 
 
 class LossConstraint(NumberAssignment):
@@ -37,7 +37,6 @@ class LossConstraint(NumberAssignment):
     target: Tensor
     log_multiplier: Tensor
     violation: Tensor
-    synchronize = True
 
     def __init__(
         self,

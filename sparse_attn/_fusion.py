@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparse_attn import _checks as checks
 from sparse_attn._block import Block
 from sparse_attn._call import Options
 from sparse_attn._layer import SparseCausalAttention
-from sparse_attn._masks import merge_masks
-from sparse_attn._modes import unobserved
-from sparse_attn.backends import stack, standins
+from sparse_attn.backends.modes import unobserved
+from sparse_attn.ops import checks, stack, standins
+from sparse_attn.ops.masks import merge_masks
 
 _MOST_WEIGHTS = 2**16  # Of a block. Beyond it the matrix products are all that counts.
 # The kernel fills up its vectors with spare problems. They may cost a block this many multiplications.

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from sparse_attn import _checks as checks
-from sparse_attn._attention import sparse_attention
 from sparse_attn._buffers import NumberAssignment
 from sparse_attn._call import AttentionResult, Operands, Options
 from sparse_attn._distributed import rank
-from sparse_attn._seeds import draw_seed
 from sparse_attn.backends import BACKENDS
+from sparse_attn.ops import checks
+from sparse_attn.ops.attention import sparse_attention
+from sparse_attn.ops.seeds import draw_seed
 
 
 class Site(NamedTuple):

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sparse_attn import _checks as checks
 from sparse_attn._call import AttentionResult, Operands, Options
 from sparse_attn._gates import Gated, Site, run
-from sparse_attn._masks import allow_one_more_key, merge_masks
 from sparse_attn.backends import masking, reference
+from sparse_attn.ops import checks
+from sparse_attn.ops.masks import allow_one_more_key, merge_masks
 
 
 class SparseCausalAttention(Gated, nn.MultiheadAttention):

@@ -6,13 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sparse_attn import _checks as checks
 from sparse_attn._block import Block
 from sparse_attn._call import accumulation_dtype
 from sparse_attn._fusion import run_fused
 from sparse_attn._layer import SparseCausalAttention
-
-_Block = Block  # The name under which stacks were once pickled.
+from sparse_attn.ops import checks
 
 
 class TransformerResult(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparse_attn.backends import rowwise
-from sparse_attn.backends.rowwise import Step
+from sparse_attn.ops import rowwise
+from sparse_attn.ops.rowwise import Step
 
 _GATE_GAIN = 4.0  # Steep gates learn switches and collisions many times faster than SiLU units do.
 

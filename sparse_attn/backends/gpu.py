@@ -1,4 +1,4 @@
-"""The passes of the two GPU kernels: what they allocate, and the check of every tensor that a kernel reads."""
+"""What the two GPU kernels share: their passes, and the check of every tensor that they touch."""
 
 import functools
 import importlib
@@ -10,9 +10,11 @@ from torch import Tensor
 
 from sparse_attn._call import Operands, Options
 from sparse_attn.backends import results
+from sparse_attn.backends.modes import constant_when_compiled
 from sparse_attn.backends.results import ForwardResult, Gradients, Saved, Upstream
 
-KERNELS = ("cuda", "triton", "triton-tf32")
+# Triton uses wide loads only for rows whose length is a multiple of 16. Without them it spills registers.
+DEPTH_MULTIPLE, MOST_DEPTH = 16, 256
 # A row's packed edges take at most 1 KiB. With more keys, Triton's backward finds them again, slab by slab.
 KEYS_PER_SLAB = 8192
 
@@ -138,6 +140,22 @@ def four_strides(name: str, shape: torch.Size, strides: Strides) -> Strides:
     """An axis that is absent, or of size 1, gets 0."""
     steps = (0 if size == 1 else step for size, step in zip(shape, strides, strict=True))
     return tuple(0 if axis == "." else next(steps, 0) for axis in AXES[name])
+
+
+def refusal(x: Operands, emulated: bool, least: tuple[int, int]) -> str | None:
+    q = x.q
+    if not (q.is_cuda or (emulated and q.is_cpu)):
+        return f"q is on {q.device}"
+    if q.dtype == torch.float64:
+        return "q is float64"
+    if q.is_cuda and _is_older(q.device.index, *least):
+        return f"it needs an NVIDIA GPU of compute capability {least[0]}.{least[1]} or more"
+    return None
+
+
+@constant_when_compiled
+def _is_older(device: int, major: int, minor: int) -> bool:
+    return capability(device) < (major, minor)
 
 
 @functools.cache

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from sparse_attn._call import Operands, Options
-from sparse_attn._modes import constant_when_compiled
-from sparse_attn.backends import fused, gpu, ops, reference, results
+from sparse_attn.backends import gpu, reference, results
+from sparse_attn.backends.modes import constant_when_compiled
 
 # Of a result's largest value. They are there to catch a broken kernel, and so are well above its rounding.
 _COARSE, _FINE = 0.03, 1e-3
@@ -52,12 +52,12 @@ class Kind(NamedTuple):
     trains_mask: bool
 
 
-def passes_self_check(name: str, x: Operands, options: Options) -> bool:
+def passes_self_check(kernel: str, x: Operands, options: Options) -> bool:
     (_, heads, queries, depth), (_, key_heads, keys, value_depth) = x.q.shape, x.v.shape
-    (least, most), dtype, multiple = options.band(), x.q.dtype, fused.DEPTH_MULTIPLE
+    (least, most), dtype, multiple = options.band(), x.q.dtype, gpu.DEPTH_MULTIPLE
     # Under torch.compile the sizes may be symbols. Branching on them gives constants.
     return _passes(
-        fused.triton_kernel(dtype) if name == "triton" else name,
+        kernel,
         x.q.device,
         dtype,
         options.gates,
@@ -79,7 +79,7 @@ def passes_self_check(name: str, x: Operands, options: Options) -> bool:
         options.penalty,
         not isinstance(x.gate_bias, Tensor),
         torch.is_grad_enabled(),
-        fused.needs_mask_gradient(x),
+        x.trains_mask(),
     )
 
 
@@ -89,7 +89,7 @@ def _settled(condition: bool) -> bool:
 
 def _rounded_up(depth: int, multiple: int) -> int:
     rounded = multiple
-    while rounded < depth and rounded < fused.MOST_TRITON_DEPTH:
+    while rounded < depth and rounded < gpu.MOST_DEPTH:
         rounded += multiple
     return rounded
 
@@ -121,7 +121,7 @@ def _passes(*fields: Any) -> bool:
             f'sparse_attn will not use backend="{kind.kernel.partition("-")[0]}" for calls like this one, in '
             f"{kind.dtype} on {kind.device}: {faults[0]}"
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=6)
+        warnings.warn(message, RuntimeWarning, stacklevel=7)
     return not faults
 
 
@@ -209,7 +209,7 @@ def _mismatches(kind: Kind) -> Iterator[str]:
 def _run_kernel(kind: Kind, x: Operands, options: Options, upstream: list[Tensor]) -> dict[str, Tensor]:
     """Without autograd, whose thread for this GPU may be the very one that waits for the check."""
     x = Operands._make(part.to(kind.device) if isinstance(part, Tensor) else part for part in x)
-    passes = ops.PASSES[kind.kernel]
+    passes = gpu.Passes(kind.kernel)
     result = passes.forward(x, options)
     found = {name: getattr(result, name) for name in ("out", "paths_out", "penalty", "edges")}
     if kind.trains:

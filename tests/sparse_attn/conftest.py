@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
+from sparse_attn.backends import FUSED
 from sparse_attn.backends.cpu import extension
 from sparse_attn.backends.cuda import library
-from sparse_attn.backends.fused import FUSED
 
 from . import devices
 

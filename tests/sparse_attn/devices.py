@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from sparse_attn._call import AttentionResult, Operands
+from sparse_attn.backends import FUSED
 from sparse_attn.backends.cuda import library
-from sparse_attn.backends.fused import FUSED
 from sparse_attn.backends.results import ForwardResult, Gradients
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -54,7 +54,7 @@ def taking_cpu_tensors(name, limited):
     """The back end, which now moves a call to its device, and skips one that is beyond it."""
     backend = FUSED[name]
 
-    def attend(x, options):
+    def attend(x, options, run):
         x = Operands._make(move(x, DEVICE))
         if refusal := backend.refusal(x, options):
             pytest.skip(refusal)
@@ -62,7 +62,7 @@ def taking_cpu_tensors(name, limited):
         work = batch * heads * math.ceil(queries / 32) * math.ceil(keys / 32)
         if limited and DEVICE.type == "cpu" and work > MOST_EMULATED[name]:
             pytest.skip("too large to emulate")
-        return AttentionResult._make(move(backend.attend(x, options), torch.device("cpu")))
+        return AttentionResult._make(move(backend.attend(x, options, run), torch.device("cpu")))
 
     return backend._replace(refusal=lambda *_: None, attend=attend)
 

@@ -1,4 +1,4 @@
-// A small network that acts on each row alone. sparse_attn/backends/rowwise.py defines its steps.
+// A small network that acts on each row alone. sparse_attn/ops/rowwise.py defines its steps.
 #pragma once
 
 #include <vector>

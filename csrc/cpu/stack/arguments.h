@@ -1,4 +1,4 @@
-// One call of a whole stack of few-token blocks. sparse_attn/backends/stack.py defines what it computes.
+// One call of a whole stack of few-token blocks. sparse_attn/ops/stack.py defines what it computes.
 #pragma once
 
 #include <vector>

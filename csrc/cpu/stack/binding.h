@@ -6,7 +6,7 @@
 
 namespace sparse_attn::stack {
 
-// `blocks` has the fields of sparse_attn.backends.stack.Settings for each block.
+// `blocks` has the fields of sparse_attn.ops.stack.Settings for each block.
 inline Call<float> read_call(Arguments tensors, const py::sequence& blocks, Index heads) {
   Call<float> call = {};
   const Index batch = ARGUMENT(tensors, tokens).size(0), count = ARGUMENT(tensors, tokens).size(1), width = ARGUMENT(tensors, tokens).size(2);

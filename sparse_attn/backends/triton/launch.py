@@ -130,10 +130,14 @@ def _slabs(whole: _Part, options: Options, tiles: Tiles) -> Iterator[_Part]:
     queries, keys, reach, lag = (whole.arguments[name] for name in ("queries", "keys", "reach", "lag"))
     for first_key in range(0, keys, gpu.KEYS_PER_SLAB):
         count = min(gpu.KEYS_PER_SLAB, keys - first_key)
-        first_row = min(max(first_key - reach, 0), queries - 1)
-        end = queries if lag is None else min(max(first_key + count - lag, first_row + 1), queries)
+        first_row = max(first_key - reach, 0)
+        end = queries if lag is None else min(max(first_key + count - lag, 0), queries)
         spans = {"Q": slice(first_row, end), "K": slice(first_key, first_key + count)}
         tensors = {name: _cut(name, tensor, spans) for name, tensor in whole.tensors.items()}
+        if first_row >= end:  # No query sees these keys.
+            for name in tensors.keys() & _BY_KEYS:
+                tensors[name].zero_()
+            continue
         arguments = whole.arguments | {
             "queries": end - first_row,
             "keys": count,
@@ -239,7 +243,7 @@ def _plan(
     widest = max(heads * max(depth, value_depth), columns, keys if masked else 0)
     if max(queries, keys) > 2**29 or widest > _MOST_STRIDE:
         raise ValueError(
-            'backend="triton" takes at most 2^29 tokens, 2^22 keys with a mask, and 2^22 columns over all heads'
+            'backend="triton" takes at most 2^29 tokens, 2^22 masked keys, and 2^22 columns over all heads'
         )
     width, half = max(16, triton.next_power_of_2(max(depth, value_depth))), dtype != torch.float32
     least, most = options.band()

@@ -76,7 +76,8 @@ def score_pairs(
 ):
     """The scores and slopes of a tile at an edge, and which pairs are allowed.
 
-    `rows` and `keys` broadcast to the tile. `sizes` is (queries, keys, reach). The view of `attn_mask` has a fifth field, its key stride.
+    `rows` and `keys` broadcast to the tile. `sizes` is (queries, keys, reach). The view of `attn_mask`
+    has a fifth field, its key stride.
     """
     attn_mask, query_mask = masks
     live = first_row + rows < sizes[0]

@@ -67,7 +67,7 @@ def _halves(x):
 
 @triton.jit
 def products_of(own, others, KEYS_FIRST: tl.constexpr, PRECISION: tl.constexpr):
-    """q·k, as [rows, keys] or as its transpose. Float32 takes three TF32 products, in the same order for both."""
+    """q·k, as [rows, keys] or its transpose. Float32 takes three TF32 products, in one order for both."""
     if PRECISION != "tf32x3":
         return (
             multiply(others, own.T, None, PRECISION)
@@ -87,7 +87,7 @@ def products_of(own, others, KEYS_FIRST: tl.constexpr, PRECISION: tl.constexpr):
 
 @triton.jit
 def laid_out(x, like):
-    """x, at no cost, in the layout of `like`. Without it, a sum that no product feeds goes through shuffles."""
+    """x, at no cost, in the layout of `like`. Otherwise a sum that no product feeds needs shuffles."""
     if INTERPRETED:
         return x
     else:
@@ -138,7 +138,7 @@ def key_tiles(
 
 @triton.jit
 def past(place, inner_start, inner_end):
-    """Lets one loop visit the tiles on both sides of the inner ones, by counting as if those were not there."""
+    """Lets one loop visit the tiles on both sides of the inner ones, by counting without those."""
     return tl.where(place < inner_start, place, place + (inner_end - inner_start))
 
 

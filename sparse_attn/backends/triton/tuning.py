@@ -24,7 +24,7 @@ def _tiling(*rows: tuple[int, int, int, int]) -> Tiling:
     return Tiling._make(map(Tiles._make, rows))
 
 
-# By precision and the largest depth. These take up to 227 KB of shared memory, which compute capability 9.0 has.
+# By precision and the largest depth. Compute capability 9.0 has 227 KB of shared memory.
 HOPPER = {
     ("half", 64): _tiling((64, 64, 4, 3), (64, 64, 4, 2), (64, 32, 4, 3)),
     ("half", 128): _tiling((128, 64, 8, 3), (32, 128, 8, 3), (64, 32, 4, 3)),

@@ -1,0 +1,51 @@
+"""Asks PyTorch what traces, wraps or transforms the current call."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def is_traced() -> bool:
+    return bool(
+        torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
+    )
+
+
+def unobserved(*values: Any) -> bool:
+    """Whether a kernel may read these tensors' memory, and skip the slow trip through the dispatcher."""
+    if is_traced():
+        return False
+    for x in values:
+        if x is None or (kind := type(x)) is float:
+            continue
+        if (kind is not Tensor and kind is not nn.Parameter) or x.is_neg():
+            return False
+    return True
+
+
+def is_plain_backward(*tensors: Any) -> bool:
+    """Not if it is recorded, traced, or part of a vectorised Jacobian, whose tensors have no storage."""
+    if torch.is_grad_enabled() or not unobserved(*tensors):
+        return False
+    return all(map(torch._C._has_storage, [x for x in tensors if type(x) is Tensor]))
+
+
+def transform() -> str | None:
+    """The transform under which the call runs, if any. No fused kernel supports one."""
+    if torch._C._are_functorch_transforms_active():
+        return "it runs under torch.func"
+    if forward_ad._current_level >= 0:
+        return "it runs under forward-mode differentiation"
+    return None
+
+
+def constant_when_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

@@ -1,0 +1,1 @@
+"""Turns existing models into sparse ones."""

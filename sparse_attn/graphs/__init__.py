@@ -1,0 +1,1 @@
+"""Records, counts and checks the paths through a model."""
