@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,30 +10,35 @@ from torch import Tensor
 from sparse_attn import sparse_attention
 
 Shape = tuple[int, int, int, int]  # B, H, N, D
-Contender = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]
+Contender = Callable[..., tuple[Tensor, ...]]
 
 
-def plain(q: Tensor, k: Tensor, v: Tensor, paths: Tensor, edges: Tensor | None = None) -> tuple[Tensor, ...]:
+def plain(
+    q: Tensor, k: Tensor, v: Tensor, paths: Tensor, edges: Tensor | None = None, is_causal: bool = False
+) -> tuple[Tensor, ...]:
     """What a careful researcher would write in PyTorch. The check before timing passes it `edges`."""
     product = q @ k.mT
-    probability = torch.sigmoid(product)
+    probability = torch.sigmoid(product).tril() if is_causal else torch.sigmoid(product)
     if edges is None:
         edges = torch.rand(product.shape, device=q.device) < probability
     adjacency = probability + (edges.to(q.dtype) - probability).detach()
     weights = torch.softmax(product * q.shape[-1] ** -0.5, -1) * adjacency
     out = weights @ v / weights.sum(-1, keepdim=True).clamp(min=1e-12)
     growth = product.exp()
-    return out, adjacency.sum(1).to(paths.dtype) @ paths, (growth + growth.reciprocal()).mean((1, 2, 3))
+    terms, tokens = growth + growth.reciprocal(), q.shape[2]
+    penalty = (
+        terms.tril().mean((1, 2, 3)) * (2 * tokens / (tokens + 1)) if is_causal else terms.mean((1, 2, 3))
+    )
+    return out, adjacency.sum(1).to(paths.dtype) @ paths, penalty
 
 
-def operator(q: Tensor, k: Tensor, v: Tensor, paths: Tensor, backend: str) -> tuple[Tensor, ...]:
-    result = sparse_attention(q, k, v, paths=paths, backend=backend)
-    return tuple(part for part in result if part is not None)
+def operator(q: Tensor, k: Tensor, v: Tensor, paths: Tensor, backend: str, is_causal: bool = False) -> Any:
+    return sparse_attention(q, k, v, paths=paths, is_causal=is_causal, backend=backend)[:3]
 
 
-def dense(q: Tensor, k: Tensor, v: Tensor, paths: Tensor) -> tuple[Tensor, ...]:
+def dense(q: Tensor, k: Tensor, v: Tensor, paths: Tensor, is_causal: bool = False) -> tuple[Tensor, ...]:
     """It draws no edges, and computes neither paths nor penalty."""
-    return (torch.nn.functional.scaled_dot_product_attention(q, k, v),)
+    return (torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal),)
 
 
 def compiled() -> Contender:

@@ -4,6 +4,7 @@ It needs nvcc, torch, Triton, pybind11, ninja, SciPy, pytest, pytest-xdist and H
 """
 
 import argparse
+import hashlib
 import os
 import shutil
 import signal
@@ -32,10 +33,11 @@ SUITE = [
 MODELS = [*PYTEST, "tests/crl/test_devices.py", "-k", "gpu"]
 SANITIZED = [
     *PYTEST,
-    "tests/sparse_attn/test_accuracy.py",
+    "tests/sparse_attn/ops/test_accuracy.py",
     "-k",
-    "test_dtypes and (cuda or triton) and bfloat16",
+    "(test_dtypes and bfloat16 or finds_again and window) and (cuda or triton)",
 ]
+TIMINGS = ("attention", "fits")
 
 
 class Outcome(NamedTuple):
@@ -66,7 +68,7 @@ def run(name: str, command: list[str], limit: float, **variables: str) -> Outcom
             (output, errors), verdict = process.communicate(), "OUT OF TIME"
     print(
         f"== {name}: {verdict}",
-        (output + errors)[-(400 if verdict == "passed" else 20_000) :],
+        (output + errors)[-(400 if verdict == "passed" and name not in TIMINGS else 20_000) :],
         sep="\n",
         flush=True,
     )
@@ -74,16 +76,28 @@ def run(name: str, command: list[str], limit: float, **variables: str) -> Outcom
 
 
 def check_all() -> list[Outcome]:
-    outcomes = [run("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"], 80)]
+    outcomes = [run("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"], 70)]
+    has_models = all(map(find_spec, ("sklearn", "pandas", "rich", "matplotlib", "safetensors", "filelock")))
     with ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(run, "tests", SUITE, 220)]
-        if all(map(find_spec, ("sklearn", "pandas", "rich"))):
-            jobs.append(pool.submit(run, "models", MODELS, 220))
+        jobs = [pool.submit(run, "tests", SUITE, 200)]
+        if has_models:
+            jobs.append(pool.submit(run, "models", MODELS, 200))
         for tool in ("memcheck", "racecheck"):
             command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *SANITIZED]
-            jobs.append(pool.submit(run, tool, command, 220, PYTORCH_NO_CUDA_MEMORY_CACHING="1"))
-    timing = [sys.executable, "-m", "bench.gpu_attention"]
-    return [*outcomes, *(job.result() for job in jobs), run("benchmarks", timing, 160)]
+            jobs.append(pool.submit(run, tool, command, 200, PYTORCH_NO_CUDA_MEMORY_CACHING="1"))
+    outcomes += [job.result() for job in jobs]
+    outcomes.append(run("attention", [sys.executable, "-m", "bench.gpu_attention"], 120))
+    if has_models:
+        fits = [sys.executable, "-m", "bench.gpu_fits", "--seconds", "60"]
+        outcomes.append(run("fits", fits, 80, OMP_NUM_THREADS=str(torch.get_num_threads())))
+    return outcomes
+
+
+def sources_digest() -> str:
+    """Says which code a figure was measured on, also in a copy without its history."""
+    paths = sorted(path for folder in ("sparse_attn", "csrc") for path in Path(folder).rglob("*.*"))
+    sources = (path.read_bytes() for path in paths if path.suffix in (".py", ".h", ".cu", ".cpp"))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
 
 
 def main() -> int:
@@ -96,7 +110,9 @@ def main() -> int:
     outcomes = check_all()
     rows = [[outcome.name, outcome.verdict, f"{outcome.seconds:.0f}"] for outcome in outcomes]
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}."
-    lines = [machine, "", *table(["check", "outcome", "seconds"], rows), "", outcomes[-1].output]
+    machine += f" The sources' digest is {sources_digest()}."
+    lines = [machine, "", *table(["check", "outcome", "seconds"], rows), ""]
+    lines += [outcome.output for outcome in outcomes if outcome.name in TIMINGS]
     output.write_text("\n".join(lines), encoding="utf-8")
     print(*lines, f"Wrote {output}", sep="\n")
     return any(outcome.verdict != "passed" for outcome in outcomes)

@@ -44,8 +44,6 @@ class Gates(Gated):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dense: Options
     ) -> tuple[Tensor, Tensor | None]:
-        if k.shape[1] != q.shape[1]:  # Grouped queries.
-            k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
         x, options = self._gate(q, k, v, mask, dense)
         if self._recorder is None:
             result = run(x, options, self.backend)
@@ -118,6 +116,7 @@ def _attend(
         dropout_p=arguments.get("dropout", 0.0),
         scale=q.shape[3] ** -0.5 if scale is None else scale,
         penalty=False,
+        enable_gqa=True,
         return_edges=bool(arguments.get("output_attentions")) or _weights_are_collected(),
     )
     return module.sparse_gates(q, k, v, attention_mask, dense)

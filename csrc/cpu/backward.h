@@ -36,6 +36,8 @@ class alignas(64) BackwardWorker {
           visit(KeyRange(word, shape_.keys));
         finish_rows();
       }
+      if constexpr (!Block::kAlwaysWritesKeys)
+        for (Index word = key_set; word * kKeysPerWord < shape_.keys; word += splits) check_keys(KeyRange(word, shape_.keys));
     });
   }
 
@@ -142,6 +144,13 @@ class alignas(64) BackwardWorker {
   void add_to_keys(const View<Real>& view, KeyRange keys, Index width, const Panel& pairs, Matrix<Vec> by_row) {
     const bool written = !(view.grouped ? first_reader_ : first_visit_);
     if (width > 0) finite_.see(block_.add_to_keys(view, keys, width, pairs, by_row, keys_, written));
+  }
+
+  // A sum that is not finite stays so, and so needs checking only after its last term.
+  void check_keys(KeyRange keys) {
+    finite_.see(block_.check_keys(call_.k_grad, keys, shape_.depth));
+    finite_.see(block_.check_keys(call_.v_grad, keys, shape_.value_depth));
+    finite_.see(block_.check_keys(totals_.paths_grad.view(), keys, path_columns_));
   }
 
   void finish_rows() {

@@ -29,6 +29,9 @@ struct Coordinates {
   Bits batch, head, position;  // The position is the query's index plus query_offset.
 };
 
+ALWAYS_INLINE Word first_bits(int count) { return static_cast<Word>((std::uint64_t{1} << count) - 1); }
+ALWAYS_INLINE bool is_whole(Bits keys, int count) { return !any(keys ^ first_bits(count)); }
+
 // The keys of one packed word.
 struct KeyRange {
   Index first;
@@ -37,7 +40,7 @@ struct KeyRange {
   KeyRange(Index word, Index keys)
       : first(word * kKeysPerWord), count(static_cast<int>(std::min<Index>(kKeysPerWord, keys - first))) {}
   Index word() const { return first / kKeysPerWord; }
-  Word all() const { return static_cast<Word>((std::uint64_t{1} << count) - 1); }
+  Word all() const { return first_bits(count); }
 };
 
 // The bits below each lane's `count`, which may lie outside 0 to 32.

@@ -9,6 +9,7 @@ namespace sparse_attn::TARGET {
 // One exponential of the logit l, clamped at kLogitLimit, serves both the penalty and the gate, since
 // e^g = e^l · e^bias. The clamp only touches saturated gates while the bias is within kSharedBiasLimit.
 constexpr Real kSharedBiasLimit = 20;
+constexpr Real kMildLogit = 19;  // Safely short of the penalty's knee.
 
 class Gate {
  public:
@@ -29,6 +30,7 @@ class Gate {
     if (gates_ == Gates::kSample) {
       Vec uniforms[kKeysPerWord];
       draw_uniforms(seed_, philox::kGateStream, rows, keys, uniforms);
+      if (Bits edges; is_whole(allowed, keys.count) && sample_mildly(products, keys.count, uniforms, penalty, edges)) return edges;
       return penalty ? sample<true>(products, keys.count, uniforms, allowed, penalty)
                      : sample<false>(products, keys.count, uniforms, allowed, penalty);
     }
@@ -53,13 +55,62 @@ class Gate {
   // through the logit. `edge_grad` is dL/dA. Returns each row's gradient of the bias.
   Vec backward(Column products, int count, Bits allowed, const Vec* score_part, const Vec* edge_grad,
                Vec penalty_weight) const {
+    if (Vec bias_grad; straight_through_ && is_whole(allowed, count) &&
+                       differentiate_mildly(products, count, score_part, edge_grad, penalty_weight, bias_grad))
+      return bias_grad;
     return straight_through_ ? differentiate<true>(products, count, allowed, score_part, edge_grad, penalty_weight)
                              : differentiate<false>(products, count, allowed, score_part, edge_grad, penalty_weight);
   }
 
  private:
+  // The usual case of `sample`, to the same bits: every pair is allowed, and no logit needs a clamp or reaches
+  // the knee. It returns false, having changed nothing, if one does.
+  NOINLINE bool sample_mildly(Column products, int count, const Vec* uniforms, Vec* penalty, Bits& edges) const {
+    if (any_large_bias_) return false;
+    const Real scale = scale_;
+    const Vec bias_down = bias_exp_.down;
+    Vec largest = {}, sum = {}, terms[kKeysPerWord], downs[kKeysPerWord];
+    for (int j = 0; j < count; ++j) {
+      const Vec logit = products[j] * scale;
+      const ExpPair e = exp_pair(logit);
+      largest = max(abs(logit), largest);
+      terms[j] = e.up, downs[j] = e.down;
+    }
+    if (any(Bits(largest > kMildLogit))) return false;
+    Bits dropped = {};
+    for (int j = 0; j < count; ++j) sum += terms[j] + downs[j];
+    for (int j = count - 1; j >= 0; --j) dropped = dropped + dropped - Bits(is_dropped(uniforms[j], {Vec{}, downs[j] * bias_down}));
+    if (penalty) *penalty += sum;
+    edges = dropped ^ first_bits(count);
+    return true;
+  }
+
+  // The same for `differentiate`.
+  NOINLINE bool differentiate_mildly(Column products, int count, const Vec* score_part, const Vec* edge_grad,
+                                     Vec penalty_weight, Vec& bias_grad) const {
+    if (any_large_bias_) return false;
+    const Real scale = scale_;
+    const ExpPair bias = bias_exp_;
+    ExpPair exps[kKeysPerWord];
+    Vec largest = {}, sum = {};
+    for (int j = 0; j < count; ++j) {
+      const Vec logit = products[j] * scale;
+      largest = max(abs(logit), largest);
+      exps[j] = exp_pair(logit);
+    }
+    if (any(Bits(largest > kMildLogit))) return false;
+    for (int j = 0; j < count; ++j) {
+      const ExpPair e = exps[j];
+      const Vec gate_grad = through_gate(edge_grad[j], {e.up * bias.up, e.down * bias.down});
+      sum += gate_grad;
+      products[j] = fma(penalty_weight * (e.up - e.down) + gate_grad, splat(scale), score_part[j]);
+    }
+    bias_grad = sum;
+    return true;
+  }
+
   template <bool StraightThrough>
-  Vec differentiate(Column products, int count, Bits allowed, const Vec* score_part, const Vec* edge_grad,
+  NOINLINE Vec differentiate(Column products, int count, Bits allowed, const Vec* score_part, const Vec* edge_grad,
                     Vec penalty_weight) const {
     const Gate self = *this;
     BitReader is_allowed(allowed);
@@ -97,7 +148,7 @@ class Gate {
   }
 
   template <bool Penalty>
-  Bits sample(Column products, int count, const Vec* uniforms, Bits allowed, Vec* penalty) const {
+  NOINLINE Bits sample(Column products, int count, const Vec* uniforms, Bits allowed, Vec* penalty) const {
     BitReader is_allowed(allowed);
     Bits dropped = {}, bit = splat_bits(1);
     Vec sum = {};
@@ -116,7 +167,7 @@ class Gate {
   Vec bias_;
   ExpPair bias_exp_;
   Mask large_bias_;
-  std::uint64_t seed_;
+  philox::Keys seed_;
   Real scale_;
   Gates gates_;
   bool straight_through_, any_large_bias_;

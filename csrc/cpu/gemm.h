@@ -41,7 +41,7 @@ ALWAYS_INLINE void multiply_block(Matrix<Vec> c, Matrix<Entry> a, Matrix<Vec> b,
 
 // Not inlined: the inner loop needs nearly all integer registers for its strides.
 template <int Rows, int Columns, class Entry>
-__attribute__((noinline)) void multiply_blocks(const Matrix<Vec>& c, const Matrix<Entry>& a, const Matrix<Vec>& b,
+NOINLINE void multiply_blocks(const Matrix<Vec>& c, const Matrix<Entry>& a, const Matrix<Vec>& b,
                                                Index first, Index end, Index depth, bool accumulate) {
   for (; first < end; first += Rows)
     multiply_block<Rows, Columns>(c.from(first, 0), a.from(first, 0), b, depth, accumulate);

@@ -75,6 +75,10 @@ inline void copy_in(Matrix<const Real> source, Index count, Index width, const M
   for (Index i = 0; i < count; ++i) {
     for (Index n = 0; n < whole; ++n) target(i, n) = load(&source(i, n * kLanes));
     if (whole * kLanes == width) continue;
+    if (whole > 0 && i + 1 < count && source.row_stride >= width) {  // The next row's bytes are there to be read.
+      target(i, whole) = first_lanes(width - whole * kLanes) ? load(&source(i, whole * kLanes)) : Vec{};
+      continue;
+    }
     target(i, (width - 1) / kLanes) = Vec{};
     Real* row = reinterpret_cast<Real*>(&target(i, 0));
     for (Index c = whole * kLanes; c < width; ++c) row[c] = source(i, c);

@@ -30,20 +30,22 @@ class FlushSubnormals {
 template <class Work>
 void run_rounds([[maybe_unused]] int threads, Index rounds, Index items, Work work) {
 #ifdef _OPENMP
-  const Index chunk = std::max<Index>(1, items / (16 * threads));
+  if (threads > 1) {  // Even a team of one takes microseconds to set up.
+    const Index chunk = std::max<Index>(1, items / (16 * threads));
 #pragma omp parallel num_threads(threads)
-#endif
-  {
-    [[maybe_unused]] const FlushSubnormals flush;
-    for (Index round = 0; round < rounds; ++round) {
-#ifdef _OPENMP
+    {
+      [[maybe_unused]] const FlushSubnormals flush;
+      for (Index round = 0; round < rounds; ++round) {
 #pragma omp for schedule(dynamic, chunk)
-      for (Index item = 0; item < items; ++item) work(omp_get_thread_num(), round, item);
-#else
-      for (Index item = 0; item < items; ++item) work(0, round, item);
-#endif
+        for (Index item = 0; item < items; ++item) work(omp_get_thread_num(), round, item);
+      }
     }
+    return;
   }
+#endif
+  [[maybe_unused]] const FlushSubnormals flush;
+  for (Index round = 0; round < rounds; ++round)
+    for (Index item = 0; item < items; ++item) work(0, round, item);
 }
 
 // Gives each thread a Worker, built here so that no allocation can fail inside the parallel region.
@@ -53,7 +55,7 @@ bool run_workers(int threads, Index rounds, Index items, Arguments&... arguments
   if (items < 2) threads = 1;
   std::vector<std::unique_ptr<Worker>> workers;
   for (int n = 0; n < threads; ++n) workers.push_back(std::make_unique<Worker>(arguments...));
-  run_rounds(threads, rounds, items, [&](int thread, Index round, Index item) {
+  run_rounds(threads, rounds, items, [&](int thread, Index round, Index item) NOINLINE {
     workers[static_cast<std::size_t>(thread)]->run(round, item);
   });
   return std::all_of(workers.begin(), workers.end(), [](const auto& worker) { return worker->finite(); });

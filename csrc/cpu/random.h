@@ -14,8 +14,9 @@ struct LowHalves {
   static constexpr int lane(int l) { return l / 2 * 2 + l % 2 * kLanes; }
 };
 
-inline void draw_uniforms(std::uint64_t seed, std::uint32_t stream, const Coordinates rows, KeyRange keys,
-                          Vec (&uniforms)[kKeysPerWord]) {
+// Not inlined, so that the round keys are read from memory, which leaves the vector units free.
+NOINLINE inline void draw_uniforms(const philox::Keys& seed, std::uint32_t stream, const Coordinates rows,
+                                   KeyRange keys, Vec (&uniforms)[kKeysPerWord]) {
   const auto multiply = [](Wide x, std::uint32_t factor) { return multiply_low(x, factor); };
   for (int j = 0; j < keys.count; j += 4) {
     const Wide index = Wide{} + (stream + static_cast<std::uint32_t>((keys.first + j) / 4));
@@ -56,7 +57,7 @@ class Dropout {
   }
 
  private:
-  std::uint64_t seed_;
+  philox::Keys seed_;
   Real threshold_, factor_;
 };
 

@@ -38,6 +38,7 @@
 #include "../arguments.h"
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 
 namespace sparse_attn::TARGET {
 

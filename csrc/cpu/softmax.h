@@ -28,7 +28,7 @@ class Scores {
   Column offsets;
 
  private:
-  __attribute__((noinline)) void cap(const Options& options, Column products, int count) {
+  NOINLINE void cap(const Options& options, Column products, int count) {
     const Real limit = static_cast<Real>(options.softcap), inward = static_cast<Real>(options.scale / options.softcap);
     for (int j = 0; j < count; ++j) {
       const Vec t = tanh(products[j] * inward);
@@ -50,7 +50,7 @@ class RunningSoftmax {
   // Replaces the products by the weights of the `counted` pairs, and the others by 0.
   // Returns the factor by which weights handed out earlier must shrink.
   template <class Keys>
-  Vec add(Column products, const Scores& scores, const Keys& keys, Bits counted, FiniteCheck& finite) {
+  NOINLINE Vec add(Column products, const Scores& scores, const Keys& keys, Bits counted, FiniteCheck& finite) {
     const Column additive = scores.offsets;
     const Real scale = scores.scale;
     const int count = keys.count;
@@ -89,7 +89,7 @@ struct SoftmaxBackward {
 
   // `weights` enters as ⟨dout_i, m·v_j⟩ and leaves as A·w/Z. `score_part` gets the score's gradient
   // times `slope`, and `edge_grad` the output's share of dL/dA.
-  void run(bool normalize_kept, Column products, const Scores& scores, int count, Bits allowed, Bits edges, Column weights,
+  NOINLINE void run(bool normalize_kept, Column products, const Scores& scores, int count, Bits allowed, Bits edges, Column weights,
            Vec* score_part, Vec* edge_grad) const {
     SoftmaxBackward self = *this;
     const Column additive = scores.offsets;

@@ -77,23 +77,23 @@ class TiledBlock {
   Matrix<Vec> by_row(const View<const Real>& view, Index width, const Panel& loaded, const Panel& scratch) const {
     if (width == 1) {
       for (int n = 0; n < vectors(); ++n) scratch(n, 0) = first_lanes(count_ - n * kLanes) ? loaded(0, n) : Vec{};
-    } else {
-      copy_in({view.row(batch_, head_, first_), view.stride[2], view.stride[3]}, count_, width, scratch);
+      return scratch;
     }
+    const Real* const first = view.row(batch_, head_, first_);
+    if (view.stride[2] == width && in_vectors(view, first, width)) return as_vectors(view, const_cast<Real*>(first));
+    copy_in({first, view.stride[2], view.stride[3]}, count_, width, scratch);
     return scratch;
   }
 
+  // It may leave the check of the sums to `check_keys`.
   FiniteCheck add_to_keys(const View<Real>& view, KeyRange range, Index width, const Panel& pairs,
                           Matrix<Vec> by_row, const Panel& scratch, bool accumulate) const {
     Real* const first = key_row(view, range.first);
     if (const Index next = ahead(view))
       for (int j = 0; j < range.count; ++j) prefetch_row(first + j * view.stride[2], next, width);
     FiniteCheck check;
-    if (width % kLanes == 0 && view.stride[2] % kLanes == 0 && reinterpret_cast<std::uintptr_t>(first) % sizeof(Vec) == 0) {
-      const Matrix<Vec> target = {reinterpret_cast<Vec*>(first), view.stride[2] / kLanes, 1};
-      multiply(target, pairs.scalars(), by_row, range.count, width / kLanes, count_, accumulate);
-      for (int j = 0; j < range.count; ++j)
-        for (Index n = 0; n < width / kLanes; ++n) check.see(target(j, n));
+    if (in_vectors(view, first, width)) {
+      multiply(as_vectors(view, first), pairs.scalars(), by_row, range.count, width / kLanes, count_, accumulate);
       return check;
     }
     if (width == 1) {
@@ -106,13 +106,28 @@ class TiledBlock {
       Real* target = first + j * view.stride[2];
       const Real* source = &scratch.scalars()(j, 0);
       Index c = 0;
-      for (; c + kLanes <= width; c += kLanes) {
-        const Vec sum = accumulate ? load(target + c) + load(source + c) : load(source + c);
-        check.see(sum);
-        store(target + c, sum);
+      const auto sum = [&](Index column) { return accumulate ? load(target + column) + load(source + column) : load(source + column); };
+      if (width >= kLanes) {  // The last vector may overlap its neighbour, so it is summed first and stored last.
+        const Vec last = sum(width - kLanes);
+        for (; c + kLanes < width; c += kLanes) {
+          const Vec part = sum(c);
+          check.see(part);
+          store(target + c, part);
+        }
+        check.see(last);
+        store(target + width - kLanes, last);
+      } else {
+        for (; c < width; ++c) check.see(splat(target[c] = accumulate ? target[c] + source[c] : source[c]));
       }
-      for (; c < width; ++c) check.see(splat(target[c] = accumulate ? target[c] + source[c] : source[c]));
     }
+    return check;
+  }
+
+  FiniteCheck check_keys(const View<Real>& view, KeyRange range, Index width) const {
+    FiniteCheck check;
+    if (Real* const first = key_row(view, range.first); width > 0 && in_vectors(view, first, width))
+      for (int j = 0; j < range.count; ++j)
+        for (Index n = 0; n < width / kLanes; ++n) check.see(as_vectors(view, first)(j, n));
     return check;
   }
 
@@ -141,6 +156,18 @@ class TiledBlock {
   }
 
  private:
+  // Whether the rows from `first` on are whole, aligned vectors.
+  template <class T>
+  static bool in_vectors(const View<T>& view, const Real* first, Index width) {
+    return width % kLanes == 0 && view.stride[2] % kLanes == 0 && view.stride[3] == 1 &&
+           reinterpret_cast<std::uintptr_t>(first) % sizeof(Vec) == 0;
+  }
+
+  template <class T>
+  static Matrix<Vec> as_vectors(const View<T>& view, Real* first) {
+    return {reinterpret_cast<Vec*>(first), view.stride[2] / kLanes, 1};
+  }
+
   // Of the rows of vector n within the tile.
   ALWAYS_INLINE Mask places(int n) const {
     Mask place = {};

@@ -111,7 +111,7 @@ class Row {
   // The keys j for which `keeps(u, j)`.
   template <class Keeps>
   ALWAYS_INLINE Keys draw(Bits stream, Keeps keeps) const {
-    const Keys seed = *static_cast<const Keys*>(call_.seed.data);
+    const philox::Keys seed(*static_cast<const std::uint64_t*>(call_.seed.data));
     Keys kept = 0;
     for (int first = 0; first < keys_; first += 4) {
       Keys counter[4] = {stream + first / 4, Keys(team_.lane + call_.query_offset), Keys(team_.head), Keys(team_.batch)};

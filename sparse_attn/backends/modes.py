@@ -18,22 +18,23 @@ def is_traced() -> bool:
 
 
 def unobserved(*values: Any) -> bool:
-    """Whether a kernel may read these tensors' memory, and skip the slow trip through the dispatcher."""
+    """Whether a kernel may read these tensors' memory, and skip the slow trip through the dispatcher.
+
+    Those of a vectorised Jacobian have no memory, nor have those that outlived a transform of torch.func.
+    """
     if is_traced():
         return False
     for x in values:
         if x is None or (kind := type(x)) is float:
             continue
-        if (kind is not Tensor and kind is not nn.Parameter) or x.is_neg():
+        if (kind is not Tensor and kind is not nn.Parameter) or x.is_neg() or not torch._C._has_storage(x):
             return False
     return True
 
 
-def is_plain_backward(*tensors: Any) -> bool:
-    """Not if it is recorded, traced, or part of a vectorised Jacobian, whose tensors have no storage."""
-    if torch.is_grad_enabled() or not unobserved(*tensors):
-        return False
-    return all(map(torch._C._has_storage, [x for x in tensors if type(x) is Tensor]))
+def is_plain_backward(*grads: Tensor | None) -> bool:
+    """Not if it is itself recorded, for a second derivative."""
+    return not torch.is_grad_enabled() and unobserved(*grads)
 
 
 def transform() -> str | None:

@@ -29,7 +29,7 @@ class ForwardResult(NamedTuple):
     softmax: Tensor
     pair_count: Tensor | None
     edges: Tensor | None
-    overflowed: Tensor | None = None
+    overflowed: Tensor | None
 
     def saved(self) -> Saved:
         return Saved(self.out, self.softmax, self.pair_count, self.edges, self.overflowed)
@@ -58,8 +58,8 @@ _Parts = TypeVar("_Parts", ForwardResult, Gradients)
 
 
 def allocate_forward(x: Operands, options: Options) -> ForwardResult:
-    q = x.q
-    (batch, heads, queries, _), (_, _, keys, value_depth) = q.shape, x.v.shape
+    q, _, v, paths = x[:4]
+    (batch, heads, queries, depth), (_, _, keys, value_depth) = q.shape, v.shape
     softmax = q.new_empty((batch, heads, queries, 2), dtype=accumulation_dtype(q.dtype))
     penalty = pair_count = edges = None
     if options.penalty:
@@ -68,19 +68,23 @@ def allocate_forward(x: Operands, options: Options) -> ForwardResult:
     if options.return_edges:
         words = (keys + KEYS_PER_WORD - 1) // KEYS_PER_WORD
         edges = q.new_empty((batch, heads, queries, words), dtype=torch.int32)
-    paths = None if x.paths is None else softmax.new_empty((batch, queries, x.paths.shape[2]))
-    return ForwardResult(_laid_out_like(q, value_depth), paths, penalty, softmax, pair_count, edges)
+    if paths is not None:
+        paths = softmax.new_empty((batch, queries, paths.shape[2]))
+    out = (
+        torch.empty_like(q) if depth == value_depth and q.is_contiguous() else _laid_out_like(q, value_depth)
+    )
+    return ForwardResult(out, paths, penalty, softmax, pair_count, edges, None)
 
 
 def allocate_backward(x: Operands, saved: Saved, upstream: Upstream) -> Gradients:
+    q, k, v, paths, _, mask = x[:6]
     sums = saved.softmax.new_empty
     return Gradients(
-        _laid_out_like(x.q),
-        _laid_out_like(x.k),
-        _laid_out_like(x.v),
-        None if x.paths is None or upstream.paths_out_grad is None else sums(x.paths.shape),
-        sums(x.q.shape[1]) if upstream.wants_bias else None,
-        sums(x.attn_mask.shape) if upstream.wants_mask and x.attn_mask is not None else None,
+        # `empty_like` takes a third of the time, which counts in a small call.
+        *[torch.empty_like(t) if t.is_contiguous() else _laid_out_like(t, t.shape[3]) for t in (q, k, v)],
+        None if paths is None or upstream.paths_out_grad is None else sums((*paths.shape,)),
+        sums(q.shape[1]) if upstream.wants_bias else None,
+        sums(mask.shape) if upstream.wants_mask and mask is not None else None,
     )
 
 
@@ -101,10 +105,9 @@ def unpack_edges(words: Tensor, keys: int) -> Tensor:
     return (words[..., None] & bits).bool().flatten(-2)[..., :keys].contiguous()
 
 
-def _laid_out_like(tensor: Tensor, width: int | None = None) -> Tensor:
+def _laid_out_like(tensor: Tensor, width: int) -> Tensor:
     """Keeps the heads inside the tokens if `tensor` does, so that a layer can merge them without a copy."""
-    batch, heads, tokens, depth = tensor.shape
-    width = depth if width is None else width
+    batch, heads, tokens, _ = tensor.shape
     _, head_stride, token_stride, _ = tensor.stride()
     if head_stride < token_stride:
         row = max(width, 1)

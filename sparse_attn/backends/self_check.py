@@ -180,7 +180,8 @@ def _mismatches(kind: Kind) -> Iterator[str]:
     found = _run_kernel(kind, x, options, upstream)
     edges = results.unpack_edges(found.pop("edges"), kind.keys)
     exact = x.to(torch.float64)
-    if (edges != reference.attend(exact, options).edges).sum() > 1 + _MOST_FLIPPED * edges.numel():
+    drawn: Any = reference.attend(exact, options).edges
+    if (edges != drawn).sum() > 1 + _MOST_FLIPPED * edges.numel():
         yield "edges"
     leaves = {
         name: leaf.requires_grad_()

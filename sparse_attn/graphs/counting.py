@@ -4,6 +4,7 @@ The tokens that layers update in turn are a stream. A stack has one. An encoder-
 one reads the source, which no longer changes.
 """
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ class Stream(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Means over the batch, in float64."""
+    """Means over the batch, in float64 where the device has it."""
 
     paths: Tensor
     log_paths: Tensor
@@ -80,12 +81,14 @@ class PathCount:
             raise RuntimeError(_NOT_A_STACK.format("a layer does not follow the one before it"))
         paths, padding, _ = self.current
         paths = paths if padding is None else paths.masked_fill(padding[..., None], 0)
-        unit = self.exponent.double().exp2()
-        totals = paths.sum((1, 2)).double() * unit.flatten()
+        wide = torch.float32 if paths.is_mps else torch.float64  # Apple's GPUs have no float64.
+        exponent, counts = self.exponent.to(wide), paths.sum((1, 2), keepdim=True).to(wide)
+        unit = exponent.exp2().clamp(max=torch.finfo(wide).max)  # Infinity would turn zeros into NaN.
         matrix = (paths * unit).to(paths.dtype) if self.matrix else None
-        logarithms = totals.clamp(min=1).log()  # Only a sequence of nothing but padding has no path.
-        penalty = (self.penalties[0] / self.penalties[1]).double()
-        return Totals(_mean(totals), _mean(logarithms), penalty, matrix)
+        # Only a sequence of nothing but padding has no path.
+        logarithms = counts.clamp(min=1).log() + math.log(2) * exponent
+        penalty = (self.penalties[0] / self.penalties[1]).to(wide)
+        return Totals(_mean(counts * unit), _mean(logarithms), penalty, matrix)
 
     def _route(self, x: Operands, site: Site) -> tuple[Stream, Stream]:
         """Finds the streams of a call's queries and keys."""

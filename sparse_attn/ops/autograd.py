@@ -21,7 +21,7 @@ _CALL = (
 _SAVED = "Tensor out, Tensor softmax, Tensor? pair_count, Tensor? edges, Tensor? overflowed"
 _UPSTREAM = "Tensor out_grad, Tensor? paths_out_grad, Tensor? penalty_grad, bool wants_bias, bool wants_mask"
 _OPERANDS, _KERNEL = len(Operands._fields), len(Operands._fields) + Options._fields.index("window_size")
-_DIFFERENTIABLE = len(Gradients._fields)
+_DIFFERENTIABLE, _RETURN_EDGES = len(Gradients._fields), Options._fields.index("return_edges")
 _BEFORE_CALL = len(Saved._fields) + len(Upstream._fields)
 
 _library = torch.library.Library("sparse_attn", "DEF")
@@ -37,11 +37,13 @@ def run(kernel: str, x: Operands, options: Options, keeps_edges: bool) -> Attent
     """With `keeps_edges`, backward reads forward's packed edges. Otherwise it finds them again."""
     returns_edges, recorded = options.return_edges, torch.is_grad_enabled()
     if keeps_edges and recorded and options.gates != "open":
-        options = Options._make((*options[:10], True, *options[11:]))  # Five times as fast as `_replace`.
+        options = Options(
+            *options[:_RETURN_EDGES], True, *options[_RETURN_EDGES + 1 :]
+        )  # `_replace` is slow.
     if not unobserved(*x):
         out, paths, penalty, _, _, edges, _ = _present(forward(*to_arguments(kernel, x, options)), x, options)
     elif recorded:
-        out, paths, penalty, edges = _Direct.apply(*x[:_DIFFERENTIABLE], (kernel, x, options, returns_edges))
+        out, paths, penalty, edges = _apply_direct(*x[:_DIFFERENTIABLE], (kernel, x, options, returns_edges))
     else:
         out, paths, penalty, _, _, edges, _ = PASSES[kernel].forward(x, options)
     edges = results.unpack_edges(edges, x.k.shape[2]) if returns_edges and edges is not None else None
@@ -84,7 +86,9 @@ def _save(ctx: Any, kernel: str, x: Operands, options: Options, result: ForwardR
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, out_grad: Any, paths_grad: Any, penalty_grad: Any) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    ctx: Any, direct: bool, out_grad: Any, paths_grad: Any, penalty_grad: Any
+) -> tuple[Tensor | None, ...]:
     (kernel, options, fixed_bias), tensors = ctx.call, ctx.saved_tensors
     q, k, v, paths, bias, attn_mask, query_mask, seed, *rest = tensors
     x = Operands(q, k, v, paths, fixed_bias if bias is None else bias, attn_mask, query_mask, seed)
@@ -96,7 +100,7 @@ def _differentiate(ctx: Any, out_grad: Any, paths_grad: Any, penalty_grad: Any) 
         penalty_grad if options.penalty else None,
     )
     upstream = Upstream(out_grad, paths_grad, penalty_grad, needed[4], attn_mask is not None and needed[5])
-    if is_plain_backward(out_grad, paths_grad, penalty_grad) and unobserved(q, k, v, paths, bias, attn_mask):
+    if is_plain_backward(out_grad, paths_grad, penalty_grad) and (direct or unobserved(*x)):
         return PASSES[kernel].backward(x, options, saved, upstream)
     gradients = backward(*saved, *upstream, *to_arguments(kernel, x, options))
     present = True, True, True, paths_grad is not None, upstream.wants_bias, upstream.wants_mask
@@ -115,7 +119,11 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_differentiate(ctx, *upstream[:3]), None
+        return *_differentiate(ctx, True, *upstream[:3]), None
+
+
+# Function.apply only adds a slow search for torch.func, under which no kernel is called.
+_apply_direct = super(torch.autograd.function._SingleLevelFunction, _Direct).apply  # type: ignore[misc]
 
 
 class _Forward(torch.autograd.Function):
@@ -133,7 +141,7 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_differentiate(ctx, *upstream[:3]), *[None] * ctx.others
+        return *_differentiate(ctx, False, *upstream[:3]), *[None] * ctx.others
 
 
 class _Backward(torch.autograd.Function):

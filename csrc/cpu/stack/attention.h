@@ -18,7 +18,7 @@ class Group {
   const TinyBlock& block() const { return block_; }
   void select(Index group) { block_.select(group, 0), masked_head_ = -1; }
 
-  __attribute__((noinline)) const TileMask<TinyBlock>& mask(Index head) {
+  NOINLINE const TileMask<TinyBlock>& mask(Index head) {
     if (head == masked_head_) return mask_;
     if (inputs_.bool_mask) head_.bool_mask.data = inputs_.bool_mask.row(0, head, 0);
     if (inputs_.additive_mask) head_.additive_mask.data = inputs_.additive_mask.row(0, head, 0);
@@ -47,7 +47,7 @@ class Attention {
       : shape_(shape), options_(options), gate_bias_(parameters + bias_place), bias_place_(bias_place) {}
 
   // Returns the logit penalty, if it is `penalised`.
-  __attribute__((noinline)) Vec forward(Group& group, const Tokens& projected, const Tokens& out, const Tokens& paths,
+  NOINLINE Vec forward(Group& group, const Tokens& projected, const Tokens& out, const Tokens& paths,
                                         bool penalised, FiniteCheck& finite) {
     const Index depth = shape_.depth, queries = shape_.queries;
     copy(paths, paths_, shape_.keys);
@@ -79,7 +79,7 @@ class Attention {
   }
 
   // `paths_grad` enters as that of the paths after this block, and leaves as that of those before it.
-  __attribute__((noinline)) void backward(Group& group, const Tokens& projected, const Tokens& projected_grad,
+  NOINLINE void backward(Group& group, const Tokens& projected, const Tokens& projected_grad,
                                           const Tokens& out_grad, const Tokens& paths_grad, Vec penalty_grad) const {
     const Index depth = shape_.depth, queries = shape_.queries, columns = shape_.path_columns;
     const int count = keys_.count;

@@ -22,7 +22,7 @@ class LaneSums {
   Vec& operator[](Index n) const { return sums_(n, 0); }
   void clear() const { sums_.zero(count_, 1); }
 
-  __attribute__((noinline)) void write(Real* target) const {
+  NOINLINE void write(Real* target) const {
     for (Index n = 0; n < count_; ++n) target[n] = sum_in_every_lane((*this)[n])[0];
   }
 
@@ -39,14 +39,14 @@ class Linear {
   Linear(const Real* parameters, Index place, Index in, Index out, Index tokens)
       : Linear(parameters, place, place + in * out, in, out, tokens) {}
 
-  __attribute__((noinline)) void forward(const Tokens& x, const Tokens& y, bool accumulate = false) const {
+  NOINLINE void forward(const Tokens& x, const Tokens& y, bool accumulate = false) const {
     for (Index c = 0; c < out_; ++c)
       for (Index t = 0; t < tokens_; ++t) y(c, t) = accumulate ? y(c, t) + bias_[c] : splat(bias_[c]);
     multiply(y, weight_, x, out_, tokens_, in_, true);
   }
 
   // `x_by_row` is what `by_row` made of the input.
-  __attribute__((noinline)) void backward(const Panel& x_by_row, const Panel& dy, Index first_row, const Tokens& dx,
+  NOINLINE void backward(const Panel& x_by_row, const Panel& dy, Index first_row, const Tokens& dx,
                                           bool accumulate = false) const {
     const Matrix<Real> entries = dy.scalars().from(first_row, 0);
     multiply(weight_grad_, Matrix<const Real>{entries.data, entries.row_stride, 1}, x_by_row, out_,
@@ -56,7 +56,7 @@ class Linear {
   }
 
   // A weight's gradient sums over the lanes, so it needs the input as [token and lane, feature].
-  __attribute__((noinline)) const Panel& by_row(const Tokens& x, const Panel& target) const {
+  NOINLINE const Panel& by_row(const Tokens& x, const Panel& target) const {
     LaneRows<Real> lanes = rows_of(target, 0);
     for (Index t = 0; t < tokens_; ++t, lanes.start += kLanes * target.scalars().row_stride)
       scatter(lanes, in_, x.column(t));
@@ -85,7 +85,7 @@ class LayerNorm {
 
   const Panel& result() const { return result_; }
 
-  __attribute__((noinline)) const Panel& forward(const Tokens& x, FiniteCheck& finite) {
+  NOINLINE const Panel& forward(const Tokens& x, FiniteCheck& finite) {
     const Real share = 1 / static_cast<Real>(width_);
     const Tokens unit = unit_, result = result_;
     const Index width = width_, tokens = tokens_;
@@ -105,7 +105,7 @@ class LayerNorm {
   }
 
   // Adds to `dx`, and overwrites `dy`.
-  __attribute__((noinline)) void backward(Tokens dy, Tokens dx) const {
+  NOINLINE void backward(Tokens dy, Tokens dx) const {
     const Real share = 1 / static_cast<Real>(width_);
     const Tokens unit = unit_;
     const Index width = width_, tokens = tokens_;
@@ -140,7 +140,7 @@ class LayerNorm {
 };
 
 // x · Φ(x) in place, and its slope. Φ is formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
-__attribute__((noinline)) inline void gelu(Tokens values, Tokens slopes, Index width, Index tokens) {
+NOINLINE inline void gelu(Tokens values, Tokens slopes, Index width, Index tokens) {
   // In two loops, since one chain of dependent instructions would be too long for the processor to overlap.
   for (Index c = 0; c < width; ++c)
     for (Index t = 0; t < tokens; ++t) slopes(c, t) = exp(values(c, t) * values(c, t) * Real(-0.5)) * Real(0.3989422804014327);

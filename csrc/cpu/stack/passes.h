@@ -78,14 +78,14 @@ class alignas(64) StackWorker {
   }
 
   // The view's tokens are those from `first` to `end` of the stream.
-  __attribute__((noinline)) void load(const View<const Real>& view, Index first, Index end, Index width,
+  NOINLINE void load(const View<const Real>& view, Index first, Index end, Index width,
                                       const Panel& target) const {
     if (first == end) return;
     LaneRows<const Real> lanes = group_.block().rows(view, 0);
     for (Index t = first; t < end; ++t, lanes.start += view.stride[2]) gather(lanes, 0, width, target.column(t));
   }
 
-  __attribute__((noinline)) void store(const View<Real>& view, Index first, Index end, Index width, const Panel& source) {
+  NOINLINE void store(const View<Real>& view, Index first, Index end, Index width, const Panel& source) {
     if (first == end) return;
     LaneRows<Real> lanes = group_.block().rows(view, 0);
     for (Index t = first; t < end; ++t, lanes.start += view.stride[2]) finite_.see(scatter(lanes, width, source.column(t)));

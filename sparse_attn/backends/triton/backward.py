@@ -133,9 +133,18 @@ def by_keys(
                     path_grads += asked * load_each(paths, at, first_key, order, keys, column, True)[:, None]
                     targets = address(paths_grad_shares, at, first_key, order) + column
                     tl.atomic_add(targets, tl.sum(tl.where(kept, asked, 0.0), 1), present, sem="relaxed")
-            c = slopes, gate_scale, bias, penalty_weight
+            c = slopes, gate_scale, bias
             grads, gate_grads, score_grads = pair_gradients(
-                products, kept, shares, value_dots, out_dots, path_grads, c, KEPT, STRAIGHT_THROUGH
+                products,
+                kept,
+                shares,
+                value_dots,
+                out_dots,
+                path_grads,
+                c,
+                penalty_weight,
+                KEPT,
+                STRAIGHT_THROUGH,
             )
             if STRAIGHT_THROUGH and gate_bias_shares is not None:
                 bias_total += by_thread(tl.where(allowed, gate_grads, 0.0))
@@ -276,9 +285,18 @@ def by_queries(
                 for column in tl.range(0, path_columns, num_stages=1):
                     asked = load_each(paths_out_grad, at, first_row, rows, queries, column, True)[:, None]
                     path_grads += asked * load_each(paths, at, first_key, order, keys, column, True)[None, :]
-            c, shares = (slopes, gate_scale, bias, penalty_weight), shares_of(scores, shift, inverse)
+            c, shares = (slopes, gate_scale, bias), shares_of(scores, shift, inverse)
             grads = pair_gradients(
-                products, kept, shares, value_dots, out_dots, path_grads, c, KEPT, STRAIGHT_THROUGH
+                products,
+                kept,
+                shares,
+                value_dots,
+                out_dots,
+                path_grads,
+                c,
+                penalty_weight,
+                KEPT,
+                STRAIGHT_THROUGH,
             )[0]
             total = multiply(
                 tl.where(allowed, grads, 0.0), finite(others) if HIDES else others, total, PRECISION

@@ -114,18 +114,11 @@ def shares_of(scores, shift, inverse):
 
 @triton.jit
 def pair_gradients(
-    products,
-    kept,
-    shares,
-    value_dots,
-    out_dots,
-    path_grads,
-    c,
-    KEPT: tl.constexpr,
-    STRAIGHT_THROUGH: tl.constexpr,
-):
+    products, kept, shares, value_dots, out_dots, path_grads, c, penalty_weight,
+    KEPT: tl.constexpr, STRAIGHT_THROUGH: tl.constexpr,
+):  # fmt: skip
     """The gradients of q·k, of the gate and of the score. `value_dots` is dout·v, after dropout."""
-    slopes, gate_scale, bias, penalty_weight = c
+    slopes, gate_scale, bias = c
     if KEPT:
         edge_grads = shares * (value_dots - out_dots)
         grads, score_grads = tl.where(kept, edge_grads * slopes, 0.0), tl.where(kept, edge_grads, 0.0)

@@ -33,8 +33,14 @@ HOPPER = {
     ("full", 128): _tiling((32, 32, 4, 1), (16, 32, 4, 1), (32, 16, 4, 1)),
     ("full", 256): _tiling((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
 }
-# For every other GPU. These fit 99 KB, the least of any since Ampere.
-COMPACT = HOPPER | {}
+# For every other GPU. These fit 99 KB, the least of any since Ampere, and spare the registers that its
+# tensor cores need for their operands.
+COMPACT = HOPPER | {
+    ("half", 64): _tiling((64, 64, 4, 2), (32, 64, 4, 2), (64, 32, 4, 2)),
+    ("half", 128): _tiling((128, 32, 8, 2), (32, 64, 8, 2), (64, 16, 4, 2)),
+    ("full", 64): _tiling((64, 16, 4, 2), (32, 32, 4, 1), (64, 16, 4, 1)),
+    ("full", 128): _tiling((16, 32, 4, 1), (16, 16, 4, 1), (16, 32, 4, 1)),
+}
 # By the most keys, where they are one tile and the depth is at most 64.
 LONE = {size: _tiling(*[(size, size, size // 16, 1)] * 3) for size in (16, 32, 64)}
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparse_attn import sparse_attention
-from sparse_attn.backends import philox
+from sparse_attn.backends import gpu, philox
 
 from ..problems import make_problem
 
@@ -76,9 +76,21 @@ def test_backward_finds_every_one_of_forwards_edges(dtype, depth):
     assert torch.equal(counts[..., 0], result.edges.sum((1, 2)).float())
 
 
+def test_backward_past_the_kept_edges_takes_linear_memory():
+    tokens = 4 * gpu.KEYS_PER_SLAB + 100
+    call = problem(1, 1, tokens, depth=16, columns=1, dtype=torch.bfloat16)
+    call["paths"].detach().fill_(1)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    arriving = sparse_attention(**call, is_causal=True, backend="triton").paths
+    leaving = torch.autograd.grad(arriving.sum(), call["paths"])[0]
+    assert torch.cuda.max_memory_allocated() - before < 2500 * tokens  # All edges would take 4,100 a row.
+    assert arriving.double().sum() == leaving.double().sum()
+
+
 def test_more_than_two_billion_pairs_in_linear_memory():
     tokens = 33_000
-    zeros, ones = torch.zeros(1, 2, tokens, 1, device="cuda"), torch.ones(1, tokens, 1, device="cuda")
+    zeros, ones = torch.zeros(1, 2, tokens, 16, device="cuda"), torch.ones(1, tokens, 1, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     counts = sparse_attention(zeros, zeros, zeros, paths=ones, seed=5, backend="triton").paths.cpu()

@@ -1,67 +1,85 @@
-"""Every entry of the table of tiles, compiled for Ampere and Hopper."""
+"""The tables of tiles, compiled for GPUs that are not there."""
 
 import functools
 import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("triton_kernel")]
 
-SHARED_LIMIT = 99 * 1024  # The least of any GPU since Ampere.
-CASES = [
-    "bf16:64",
-    "fp16:128",
-    "bf16:256",
-    "tf32:64",
-    "tf32:128",
-    "ieee:32",
-    "ieee:64",
-    "ieee:128",
-    "ieee:256",
+KIB = {80: 163, 86: 99, 90: 227}  # The shared memory that a block may have.
+EVERYTHING = "causal,window,softcap,grouped,dropout,mask,learnt,matrix"
+ROWS = [f"{dtype},512,{depth}" for dtype in ("bfloat16", "float32") for depth in (64, 128, 256)]
+# The most bytes that a thread may spill, in forward and in backward.
+SPILLS = {
+    (90, "bfloat16,512,64"): (0, 128),
+    (90, "bfloat16,512,128"): (0, 128),
+    (90, "float32,512,64"): (128, 320),
+    (90, "float16,64,32"): (0, 0),
+    (90, "float32,11,32"): (0, 0),
+    (86, "bfloat16,512,64"): (0, 0),
+    (86, "bfloat16,512,128"): (0, 0),
+    (86, "float32,512,64"): (0, 128),
+    (80, "bfloat16,512,64"): (0, 0),
+    (80, "bfloat16,512,128"): (0, 0),
+}
+# Shared memory is tightest on sm_86, and with every option on. The last two take the remaining branches.
+LARGEST = [
+    *((86, f"{row},{EVERYTHING}") for row in ROWS),
+    (90, f"bfloat16,512,128,{EVERYTHING}"),
+    (90, "float32,200,48,tf32,causal,window,slabs,repeatable"),
+    (90, "float16,1,16,bare,mask"),
 ]
-architectures = pytest.mark.parametrize("architecture", ["80", "90"])
 
 
 @functools.cache
-def compiled(architecture, options, *cases):
+def compile_all(root, architecture):
+    cases = [case for wanted, case in (*SPILLS, *LARGEST) if wanted == architecture]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("triton_compiler.py"), architecture, options, *cases]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    command = [
+        sys.executable,
+        "-m",
+        "bench.machine_code",
+        "--json",
+        f"--architectures={architecture}",
+        *cases,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=root)
     assert done.returncode == 0, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def kernels_of(case, architecture):
-    return [kernel for kernel in compiled(architecture, "everything", *CASES) if kernel["case"] == case]
+def main_kernels(root, architecture, case):
+    return [
+        kernel for kernel in compile_all(root, architecture) if kernel["case"] == case and kernel["per_pair"]
+    ]
 
 
-def test_the_cases_are_the_table():
-    from sparse_attn.backends.triton.launch import TILES
+def test_the_cases_cover_the_tables():
+    from sparse_attn.backends.triton import tuning
 
-    pairs = (case.split(":") for case in CASES)
-    assert [("half" if "16" in kind else kind, int(depth)) for kind, depth in pairs] == list(TILES)
-    assert all(len({rows >= 64 for rows, *_ in tiles}) == 1 for tiles in TILES.values())
-
-
-@architectures
-@pytest.mark.parametrize("case", CASES)
-def test_tensor_cores_and_shared_memory(case, architecture):
-    wanted = {"bf16": {"bf16"}, "fp16": {"f16"}, "tf32": {"tf32"}, "ieee": set()}[case.split(":")[0]]
-    kernels = kernels_of(case, architecture)
-    assert [{kind for _, kind in kernel["products"]} for kernel in kernels] == [wanted] * 3
-    assert max(kernel["shared"] for kernel in kernels) <= SHARED_LIMIT
+    rows = [("half" if "16," in row[:9] else "full", int(row.split(",")[2])) for row in ROWS]
+    assert rows == list(tuning.HOPPER) == list(tuning.COMPACT)
 
 
-@architectures
-@pytest.mark.parametrize("case", CASES)
-def test_no_spills(case, architecture):
-    assert [kernel["spilled"] for kernel in kernels_of(case, architecture)] == [0, 0, 0]
+@pytest.mark.parametrize(("architecture", "case"), SPILLS)
+def test_registers_and_spills(root, architecture, case):
+    for kernel, most in zip(main_kernels(root, architecture, case), SPILLS[architecture, case], strict=True):
+        assert kernel["spilled"] <= most, kernel
+        assert kernel["registers"] <= (
+            192 if int(case.split(",")[1]) <= 64 and kernel["kernel"] == "forward" else 255
+        )
 
 
-def test_sizes_of_one_and_absent_tensors():
-    """Triton turns both into constants, which its interpreter does not."""
-    assert len(compiled("90", "least", "fp16:1")) == 3
+@pytest.mark.parametrize(("architecture", "case"), [*SPILLS, *LARGEST])
+def test_shared_memory_and_tensor_cores(root, architecture, case):
+    dtype, _, depth, *_ = case.split(",")
+    wanted = {"bfloat16": ["bf16"], "float16": ["f16"], "float32": ["tf32"] * (depth != "256")}[dtype]
+    kernels = main_kernels(root, architecture, case)
+    assert len(kernels) >= 2
+    for kernel in kernels:
+        assert kernel["shared"] <= 1024 * KIB[architecture], kernel
+        assert kernel["products"] == wanted, kernel

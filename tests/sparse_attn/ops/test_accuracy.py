@@ -109,6 +109,16 @@ def test_backward_finds_again_the_edges_that_it_did_not_keep(kernel, options, mo
     torch.testing.assert_close(found, {**kept, "edges": None}, **exactly)
 
 
+@pytest.mark.cpu_only
+def test_the_shorter_code_for_mild_logits_gives_the_same_bits(kernel):
+    """One forbidden key sends every row through the general code."""
+    call = {**make_problem(3, 3, 20, 21), "seed": 0, "backend": kernel}
+    general, upstream = differentiate({**call, "attn_mask": torch.arange(21) < 20})
+    shorter = {name: call[name][..., :20, :] for name in ("k", "v", "paths")}
+    general |= {f"d{name}": general[f"d{name}"][..., :20, :] for name in shorter}
+    torch.testing.assert_close(differentiate(call | shorter, upstream)[0], general, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("used", ["out", "paths", "logit_penalty"])
 def test_one_upstream_gradient_with_stride_zero(kernel, used):
     shape = {"out": (2, 3, 7, 8), "paths": (2, 7, 2), "logit_penalty": (2,)}[used]

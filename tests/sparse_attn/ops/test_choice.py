@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from sparse_attn import available_backends, sparse_attention
-from sparse_attn.backends import gpu, self_check
+from sparse_attn.backends import FUSED, gpu, self_check
 from sparse_attn.ops import choice
 
 from ..devices import DEVICE
@@ -73,6 +73,63 @@ def test_a_faulty_kernel_is_passed_over_with_one_warning(launched, monkeypatch, 
     assert launched == ["cuda", "triton", "triton", "triton"]
 
 
+@pytest.mark.parametrize("paths", [True, False])
+def test_one_edge_on_which_the_passes_disagree_is_caught(launched, monkeypatch, paths):
+    backward = gpu.Passes.backward
+
+    def faulty(self, x, options, saved, upstream):
+        saved = saved._replace(edges=saved.edges.clone())
+        saved.edges[0, 0, -1, -1] ^= 1  # In the last tile.
+        return backward(self, x, options, saved, upstream)
+
+    monkeypatch.setattr(gpu.Passes, "backward", faulty)
+    call = problem(30, 150, dtype=torch.bfloat16)
+    with pytest.warns(RuntimeWarning, match='not use backend="triton".*differs'):
+        sparse_attention(**{**call, "paths": call["paths"] if paths else None})
+    assert launched == ["triton"]
+
+
+def test_products_that_lose_bits_are_caught(launched, monkeypatch):
+    forward = gpu.Passes.forward
+    monkeypatch.setattr(
+        gpu.Passes, "forward", lambda self, x, o: forward(self, x._replace(q=x.q.bfloat16().float()), o)
+    )
+    with pytest.warns(RuntimeWarning, match="will not use"):
+        sparse_attention(**problem(3))
+
+
+KINDS = {
+    "slabs": {"keys": 70, "is_causal": True},
+    "everything": {"keys": 40, "window_size": (9, 9), "softcap": 2.0, "dropout_p": 0.1, "gate_bias": 0.5},
+    "bare": {"keys": 20, "gates": "open", "normalize": "all", "penalty": False, "paths": None},
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sound_kernel_passes_the_check_of_each_kind(launched, monkeypatch, kind, dtype, recwarn):
+    monkeypatch.setattr(gpu, "KEYS_PER_SLAB", 64)
+    options = dict(KINDS[kind])
+    call = problem(9, keys := options.pop("keys"), dtype=dtype) | options
+    if kind == "everything":
+        call["q"], call["enable_gqa"] = call["q"].repeat(1, 2, 1, 1), True
+        call["attn_mask"] = torch.randn(keys, dtype=dtype, device=DEVICE, requires_grad=True)
+        call["query_mask"] = torch.ones(1, 9, dtype=torch.bool, device=DEVICE)
+    sparse_attention(**call)
+    with torch.no_grad():
+        sparse_attention(**call)
+    assert launched == ["triton"] * 4
+    assert not [warning for warning in recwarn if "sparse_attn" in str(warning.message)]
+
+
+def test_without_triton_the_cuda_kernel_takes_what_it_can(launched, monkeypatch):
+    monkeypatch.setitem(FUSED, "triton", FUSED["triton"]._replace(problem=lambda: "it is not installed"))
+    sparse_attention(**problem(64))
+    with pytest.warns(RuntimeWarning, match="a window.*not installed") as caught:
+        [sparse_attention(**problem(9), window_size=(1, 1)) for _ in range(2)]
+    assert (launched, len(caught)) == (["cuda", "cuda"], 1)
+
+
 def test_the_check_leaves_no_trace_in_the_callers_state(launched):
     x, state = problem(3)["q"].requires_grad_(), torch.get_rng_state()
     with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -88,7 +145,7 @@ def test_a_first_use_under_torch_compile(launched, tokens, kernel):
 
     torch.compiler.reset()
     x = problem(tokens)["q"].requires_grad_()
-    found, expected = torch.compile(attend, backend="aot_eager", fullgraph=True)(x), attend(x)
+    found, expected = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)(x), attend(x)
     assert launched == [kernel] * 3
     torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in (found, expected)))
 

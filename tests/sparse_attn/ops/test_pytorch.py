@@ -5,8 +5,10 @@ import contextlib
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from sparse_attn import sparse_attention
+from sparse_attn import SparseCausalAttention, record_paths, sparse_attention
 from sparse_attn._call import Operands, Options
 from sparse_attn.backends.cpu import passes
 from sparse_attn.ops import autograd
@@ -139,6 +141,12 @@ def test_backward_has_forwards_edges_under_a_memory_budget(compiler, budget):
     assert ((first == 0) & (second != 0)).any()
 
 
+def test_a_tensor_that_outlived_a_transform():
+    x, leaked = make_problem()["q"], []
+    torch.func.grad(lambda x: leaked.append(2 * x) or x.sum())(x)
+    assert torch.equal(*(sparse_attention(x, x, v, seed=0).out for v in (leaked[0], 2 * x)))
+
+
 def test_meta_tensors_give_shapes():
     result = sparse_attention(**{name: x.to("meta") for name, x in make_problem(keys=4).items()})
     assert [part.shape for part in result[:3]] == [(2, 3, 7, 8), (2, 7, 2), (2,)]
@@ -176,3 +184,24 @@ def test_forward_mode_works_or_raises(mode):
         assert forward_ad.unpack_dual(sparse_attention(x, x, dual).out).tangent.any()
         with pytest.raises(ValueError, match="forward-mode"):
             sparse_attention(x, x, dual, backend="cpu")
+
+
+def test_nothing_asks_an_apple_gpu_for_float64(monkeypatch):
+    """Meta tensors stand in for those of that device."""
+
+    class WithoutFloat64(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            results = function(*args, **kwargs or {})
+            assert all(x.dtype != torch.float64 for x in tree_leaves(results) if torch.is_tensor(x)), function
+            return results
+
+    monkeypatch.setattr(torch.Tensor, "is_mps", property(lambda x: x.is_meta))
+    with WithoutFloat64():
+        x = torch.empty(2, 5, 8, device="meta")
+        options = {"dropout_p": 0.1, "softcap": 2.0, "window_size": (2, 0), "seed": 3, "gate_bias": 1e300}
+        out = sparse_attention(*[x.unsqueeze(1)] * 3, paths=x, attn_mask=x.new_empty(5, 5), **options).out
+        layer = SparseCausalAttention(8, 2, batch_first=True, device="meta")
+        with record_paths(layer, matrix=True) as record:
+            layer(x, x, x)
+        assert out.is_mps
+        assert record.log_path_loss.is_mps
