@@ -46,6 +46,11 @@ def transform() -> str | None:
     return None
 
 
+def untransformed_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for unobserved tensors outside torch.func, without its slow search for the others."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
 def constant_when_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
     vars(function)["_dynamo_marked_constant"] = True

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparse_attn._call import AttentionResult, Operands, Options
 from sparse_attn.backends import FUSED, results
-from sparse_attn.backends.modes import is_plain_backward, unobserved
+from sparse_attn.backends.modes import is_plain_backward, unobserved, untransformed_apply
 from sparse_attn.backends.results import ForwardResult, Gradients, Saved, Upstream
 
 # The fields of Operands and Options, and the kernel. `return_edges` asks for the packed edges. Exported
@@ -122,8 +122,7 @@ class _Direct(torch.autograd.Function):
         return *_differentiate(ctx, True, *upstream[:3]), None
 
 
-# Function.apply only adds a slow search for torch.func, under which no kernel is called.
-_apply_direct = super(torch.autograd.function._SingleLevelFunction, _Direct).apply  # type: ignore[misc]
+_apply_direct = untransformed_apply(_Direct)
 
 
 class _Forward(torch.autograd.Function):

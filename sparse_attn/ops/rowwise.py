@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparse_attn.backends.cpu import extension
-from sparse_attn.backends.modes import is_plain_backward, unobserved
+from sparse_attn.backends.modes import is_plain_backward, unobserved, untransformed_apply
 from sparse_attn.ops import standins
 
 _WIDEST = 512  # Beyond it the matrix products are all that counts, and torch's are as fast.
@@ -40,7 +40,7 @@ def apply(x: Tensor, steps: Sequence[Step]) -> Tensor:
         return reference(x, steps)
     plan = [step[:4] for step in steps]
     if torch.is_grad_enabled():
-        return _Fused.apply(plan, x, *parameters)
+        return _apply_fused(plan, x, *parameters)
     return _forward(plan, x, parameters, None)
 
 
@@ -99,3 +99,6 @@ class _Fused(torch.autograd.Function):
         x_grad = x.new_empty(x.shape) if ctx.needs_input_grad[1] else None
         _launch(ctx.plan, {"x": x, "y_grad": y_grad, "x_grad": x_grad, "saved": saved}, parameters, grads)
         return None, x_grad, *grads
+
+
+_apply_fused = untransformed_apply(_Fused)

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from sparse_attn._call import Operands, Options
 from sparse_attn.backends.cpu import extension
-from sparse_attn.backends.modes import is_plain_backward
+from sparse_attn.backends.modes import is_plain_backward, untransformed_apply
 from sparse_attn.ops import standins
 from sparse_attn.ops.choice import attend
 
@@ -50,7 +50,7 @@ class Plan(NamedTuple):
 
 def apply(plan: Plan, tokens: Tensor, context: Tensor | None, parameters: Sequence[Tensor]) -> Results:
     """A block's parameters are the weight and bias of each of its six layers, and then `gate_bias` [H]."""
-    out, paths, penalty, finite = _Fused.apply(plan, tokens, context, *parameters)
+    out, paths, penalty, finite = _apply_fused(plan, tokens, context, *parameters)
     return (out, paths, penalty) if finite else reference(plan, tokens, context, parameters)
 
 
@@ -108,3 +108,6 @@ class _Fused(torch.autograd.Function):
             ctx.needs_input_grad[1:],
             upstream,
         )
+
+
+_apply_fused = untransformed_apply(_Fused)
