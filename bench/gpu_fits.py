@@ -13,11 +13,13 @@ from unittest import mock
 import torch
 from torch import nn
 
-from crl import MechanismMoE, ParameterVAE, capture, demo
+from crl import MechanismMoE, ParameterVAE
+from crl.reproduce import demo
 from crl.reproduce.scoring import score
-from crl.step import Loss, Step
 from crl.systems import WindowProcess, simulate
-from crl.training import Trainer, check_device
+from crl.training import Trainer, capture, check_device
+from crl.training.phase import Loss
+from crl.training.step import Step
 
 from .markdown import machine, milliseconds, table
 

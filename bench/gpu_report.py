@@ -30,7 +30,7 @@ SUITE = [
     "-k",
     "(cuda or triton or choice or on_gpu) and not compiles",
 ]
-MODELS = [*PYTEST, "tests/crl/test_devices.py", "-k", "gpu"]
+MODELS = [*PYTEST, "tests/crl/training/test_devices.py", "-k", "gpu"]
 SANITIZED = [
     *PYTEST,
     "tests/sparse_attn/ops/test_accuracy.py",

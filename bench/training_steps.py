@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from crl.parameters.encoder import pool
 from crl.parameters.fitting import build_network
 from crl.parameters.transitions import Sizes, Transitions
-from crl.soap import Soap
+from crl.training.soap import Soap
 from sparse_attn import AttentionResult, _gates, convert, record_paths
 from sparse_attn.ops import standins
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from crl.mechanisms.estimator import MechanismMoE
+    from crl.models import load
     from crl.parameters.estimator import ParameterVAE
     from crl.parameters.identifiability import agreed_identifiability, identifiability
-    from crl.saving.models import load
 
 __all__ = ["MechanismMoE", "ParameterVAE", "agreed_identifiability", "identifiability", "load"]
 
@@ -17,7 +17,7 @@ _HOMES = {
     "ParameterVAE": "crl.parameters.estimator",
     "agreed_identifiability": "crl.parameters.identifiability",
     "identifiability": "crl.parameters.identifiability",
-    "load": "crl.saving.models",
+    "load": "crl.models",
 }
 _MODULES = ("io", "metrics", "plots", "systems")
 

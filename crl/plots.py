@@ -9,7 +9,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from crl.trajectories import as_floats
+from crl.validation import as_floats
 
 if TYPE_CHECKING:
     from crl.mechanisms.estimator import MechanismMoE

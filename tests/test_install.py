@@ -94,7 +94,7 @@ RECORD = LIBRARY.removesuffix(".so") + ".failed"
 WITHOUT_POSIX = """
 import sys, filelock, torch
 sys.modules.update(dict.fromkeys(["fcntl", "grp", "pwd", "resource", "termios"]))
-import crl.locking
+import crl.storage.locking
 """
 
 

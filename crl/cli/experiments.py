@@ -20,7 +20,7 @@ def demo(
 ) -> None:
     """Simulate a system, find its parameters, print the score and write four pictures."""
     with plain_errors():
-        from crl.demo import run
+        from crl.reproduce.demo import run
         from crl.runs.pictures import drawing
 
         with drawing(output) as folder:

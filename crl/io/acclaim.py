@@ -10,7 +10,7 @@ import numpy as np
 from crl.io.pose import describe, turn
 from crl.io.recording import Recording
 from crl.io.text import Line, Source, read_lines
-from crl.trajectories import Floats, check_positive
+from crl.validation import Floats, check_positive
 
 _CHANNELS = ("tx", "ty", "tz", "rx", "ry", "rz", "l")
 

@@ -7,7 +7,7 @@ import numpy as np
 from crl.io.pose import describe, turn
 from crl.io.recording import Recording
 from crl.io.text import Line, Source, read_lines
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 _CHANNELS = [axis + kind for kind in ("position", "rotation") for axis in "xyz"]
 

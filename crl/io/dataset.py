@@ -16,7 +16,7 @@ from crl.io.formats import File, find_files, from_frame, read_file
 from crl.io.sampling import Piece
 from crl.io.table import MOST_NUMBERS, Notes, Table, listed
 from crl.io.trials import Layout, choose_columns, find_roles, split_trials
-from crl.trajectories import Floats, check_integer, check_positive
+from crl.validation import Floats, check_integer, check_positive
 
 _LEAST_FRAMES = 6  # The longest lag that a fit may choose, and two steps.
 

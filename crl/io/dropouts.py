@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from crl.io.table import Notes
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 _PLACEHOLDERS = (0, -999, -9999, -99999, 9999, 99999)
 _JUMP = 6  # Times the usual large step.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from crl.io.table import Table
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 MISSING = {
     "",

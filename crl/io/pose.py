@@ -10,7 +10,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from crl.io.recording import Recording
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 
 def turn(axes: str, degrees: Floats) -> Floats:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from crl.io.table import Notes, check_size
 from crl.io.trials import Trial
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 SAME_RATE = 0.01
 _FILLED_SHARE, _FILLED_STEPS = 0.05, (3, 12)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from crl.io.numbers import is_missing, read_numbers
 from crl.io.table import Table, fold
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 _UNITS = {
     **dict.fromkeys(("ns", "nanoseconds"), 1e-9),

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from crl.io.numbers import is_missing, read_numbers
 from crl.io.table import Notes, Table, fold, listed, natural_order
 from crl.io.times import is_named_like_time, is_time, read_times
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 _TRIAL = re.compile(
     r"(trial|recording|trajectory|run|episode|track|sequence|session|subject)( ?(id|no\.?|number|#))?|id"

@@ -4,7 +4,7 @@ import numpy as np
 
 from crl.io.recording import Recording
 from crl.io.text import Source, read_lines
-from crl.trajectories import check_positive
+from crl.validation import check_positive
 
 _COLUMNS = 9  # Frame, track, left, top, width, height, out of view, occlusion, category.
 _LONGEST_GAP = 15

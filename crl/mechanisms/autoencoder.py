@@ -77,7 +77,7 @@ class _Keypoints(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         maps = self.maps(x.unflatten(1, self.frame).permute(0, 3, 1, 2)).contiguous()
         weights = maps.flatten(2).softmax(-1).view_as(maps)
-        places = [weights.sum(5 - axis) @ _ruler(maps.shape[axis], x) for axis in (2, 3)]
+        places = [weights.sum(5 - axis) @ _coordinates(maps.shape[axis], x) for axis in (2, 3)]
         return torch.cat([2 * places[0], 2 * places[1], maps.mean((2, 3))], 1)
 
 
@@ -92,17 +92,17 @@ class _Painter(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         blobs = x.unflatten(1, (_BLOBS, -1))
         rows, columns = (
-            self._profile(blobs[..., axis, None], blobs[..., 2 + axis, None], _ruler(size, x))
+            self._profile(blobs[..., axis, None], blobs[..., 2 + axis, None], _coordinates(size, x))
             for axis, size in enumerate((self.height, self.width))
         )
         coloured = (columns[..., None] * blobs[:, :, None, 4:]).flatten(2)
         return (rows.mT @ coloured).flatten(1) + self.background
 
     @staticmethod
-    def _profile(place: Tensor, size: Tensor, ruler: Tensor) -> Tensor:
-        distance = (ruler - place / 2) / (F.softplus(size) / 4 + 1 / len(ruler))
+    def _profile(place: Tensor, size: Tensor, coordinates: Tensor) -> Tensor:
+        distance = (coordinates - place / 2) / (F.softplus(size) / 4 + 1 / len(coordinates))
         return distance.square().clamp(max=30).neg().exp() * math.e
 
 
-def _ruler(size: int, like: Tensor) -> Tensor:
+def _coordinates(size: int, like: Tensor) -> Tensor:
     return torch.linspace(-1, 1, size, device=like.device)

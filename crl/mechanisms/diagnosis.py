@@ -1,20 +1,17 @@
 """How far to trust the regimes' weights, judged without ground truth."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crl.mechanisms.mixing import Centroids, Forecasts, memory, moving_average, step_likelihood
-from crl.trajectories import Floats
+from crl.mechanisms import old_pickles
+from crl.storage.encoding import Tree
 
-_WINDOW, _MARGIN = 15, 2.0
-_LEAST_SIGNIFICANCE, _MOST_STEPS = 3.0, 1e4
-_WANTED_ERROR = 0.1
+WANTED_ERROR = 0.1  # Of a weight, in `steps_needed`.
+_MOST_STEPS = 1e4  # No drift is slow enough to average over more.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,6 +44,9 @@ class Diagnosis:
         The frames that no mixture of the regimes explains.
     stop_reason : str or None
         Why training stopped early, if it did.
+    held_out_loss : float or None
+        The held-out negative log-likelihood of the weights that were kept, in nats a step. It is None for a
+        model that was saved without it.
     """
 
     sigma_min: float
@@ -58,6 +58,7 @@ class Diagnosis:
     alike: list[tuple[Any, Any]]
     stop_reason: str | None
     outside: NDArray[np.bool_] | None = None
+    held_out_loss: float | None = None
 
     @property
     def effective_snr(self) -> float:
@@ -82,14 +83,20 @@ class Diagnosis:
             )
         return doubts
 
-    @property
-    def verdict(self) -> str:
+    def describe_experts(self) -> list[str]:
+        """Sentences on the default method, which uses the dynamics."""
         lines = self.warnings or ["Every regime can be told from the others on held-out data."]
         if self.steps_needed <= _MOST_STEPS:
             steps = math.ceil(self.steps_needed)
             lines.append(
-                f"The experts need about {steps} step{'s' * (steps > 1)} to fix the weights within 0.1."
+                f"The experts need about {steps} step{'s' * (steps > 1)} "
+                f"to fix the weights within {WANTED_ERROR}."
             )
+        return lines
+
+    @property
+    def verdict(self) -> str:
+        lines = self.describe_experts()
         condition = "holds" if self.rank_condition else "fails, so name only a few regimes in active"
         lines.append(
             f"For the centroid method, σ_min is {self.sigma_min:.2g}, the effective SNR "
@@ -104,85 +111,33 @@ class Diagnosis:
     def with_recording(self, outside: NDArray[np.bool_], recordings: int) -> "Diagnosis":
         return replace(self, outside=outside, noise=self.noise / math.sqrt(recordings))
 
-
-class Usual(NamedTuple):
-    """The range of each running level, over the pure regimes. A mixture should stay within it."""
-
-    low: Floats
-    high: Floats
+    def to_tree(self) -> Tree:
+        return {
+            "sigma_min": self.sigma_min,
+            "noise": self.noise,
+            "approximation": self.approximation,
+            "rank": self.rank,
+            "rank_condition": self.rank_condition,
+            "steps_needed": self.steps_needed,
+            "alike": self.alike,
+            "stop_reason": self.stop_reason,
+            "outside": self.outside,
+        }
 
     @classmethod
-    def fit(cls, pure: Sequence[Forecasts], centroids: Centroids) -> "Usual":
-        """`pure` holds the regimes in turn, as often as wanted."""
-        levels = [_levels(part, centroids, _steady(part, n)) for n, part in enumerate(pure)]
-        low, high = np.quantile(np.concatenate(levels), [0.01, 0.99], axis=0)
-        for level in levels:  # A short regime counts too.
-            low, high = (
-                np.minimum(low, np.quantile(level, 0.1, 0)),
-                np.maximum(high, np.quantile(level, 0.9, 0)),
-            )
-        return cls(low / _MARGIN**2 * [1, 0, 0, 0], high * _MARGIN + 1e-6)
-
-    def outside(self, forecasts: Forecasts, centroids: Centroids, weights: Floats) -> NDArray[np.bool_]:
-        """The steps before the first window take its verdict."""
-        unseen = len(weights) - forecasts.lost.shape[1]
-        levels = _levels(forecasts, centroids, weights[unseen:])
-        return np.pad(((levels < self.low) | (levels > self.high)).any(1), (unseen, 0), "edge")
+    def from_tree(cls, tree: Tree, held_out_loss: float | None) -> "Diagnosis":
+        return cls(
+            tree["sigma_min"],
+            tree["noise"],
+            tree["approximation"],
+            tree["rank"],
+            tree["rank_condition"],
+            tree["steps_needed"],
+            [(a, b) for a, b in tree["alike"]],
+            tree["stop_reason"],
+            tree["outside"],
+            held_out_loss,
+        )
 
 
-def find_centroids(pure: Sequence[Floats]) -> Centroids:
-    """From each regime's latents [frame, latent]."""
-    covariance = np.mean([np.atleast_2d(np.cov(latents.T)) for latents in pure], 0)
-    return Centroids(np.stack([z.mean(0) for z in pure]), covariance + 1e-6 * np.eye(len(covariance)))
-
-
-def diagnose(
-    held_out: Sequence[Forecasts], centroids: Centroids, labels: list[Any], stop_reason: str | None
-) -> Diagnosis:
-    offsets = [part.latents[0] - mean for part, mean in zip(held_out, centroids.means, strict=True)]
-    approximation = max(np.linalg.norm(offset.mean(0)) for offset in offsets)
-    singular = np.linalg.svd(centroids.means[1:] - centroids.means[0], compute_uv=False)
-    rank = int(np.sum(singular > approximation))
-    precisions = [
-        step_likelihood(part, _steady(part, n)).precision.mean(0) for n, part in enumerate(held_out)
-    ]
-    weakest = np.linalg.eigvalsh(np.mean(precisions, 0))[1]  # The first belongs to the weights' sum.
-    pairs = combinations(range(len(labels)), 2)
-    return Diagnosis(
-        sigma_min=float(singular[-1]) if len(singular) == len(labels) - 1 else 0.0,
-        noise=float(np.mean([np.linalg.norm(offset, axis=1).mean() for offset in offsets])),
-        approximation=float(approximation),
-        rank=rank,
-        rank_condition=rank == len(labels) - 1,
-        steps_needed=float(1 / (weakest * _WANTED_ERROR**2)) if weakest > 1e-12 else math.inf,
-        alike=[(labels[a], labels[b]) for a, b in pairs if _alike(held_out, centroids, [a, b])],
-        stop_reason=stop_reason,
-    )
-
-
-def _alike(held_out: Sequence[Forecasts], centroids: Centroids, pair: list[int]) -> bool:
-    """Whether the likelihood ratio of two regimes fails to differ between their held-out windows."""
-    gap = variance = 0.0
-    for regime, sign in zip(pair, (1, -1), strict=True):
-        part = held_out[regime].among(pair)
-        distances = np.sum(centroids.whiten(part.previous[:, :, None] - centroids.means[pair]) ** 2, -1)
-        ratios = np.diff(distances / 2 - part.log_likelihood())
-        gap += sign * ratios.mean()
-        variance += ratios.var() * memory(ratios - ratios.mean()) / ratios.size
-    return not gap > _LEAST_SIGNIFICANCE * math.sqrt(variance)
-
-
-def _steady(forecasts: Forecasts, regime: int) -> Floats:
-    _, steps, _, regimes = forecasts.shift.shape
-    return np.tile(np.eye(regimes)[regime % regimes], (steps, 1))
-
-
-def _levels(forecasts: Forecasts, centroids: Centroids, weights: Floats) -> Floats:
-    """[time, 4]: the size of a step, the worst latent's noise, the distance from the mean, the lost part."""
-    parts = (
-        np.exp(forecasts.pace),
-        forecasts.noise(weights)[0] ** 2,
-        np.mean(centroids.whiten(forecasts.latents - weights @ centroids.means) ** 2, -1, keepdims=True),
-        forecasts.lost[..., None],
-    )
-    return np.stack([moving_average(part.mean(0), _WINDOW)[0].max(1) for part in parts], 1).clip(0)
+__getattr__ = old_pickles.renamed_classes(__name__)

@@ -5,23 +5,26 @@ import warnings
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import torch
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from crl.job import describe, start_job
-from crl.mechanisms import mixing, switching
-from crl.mechanisms.diagnosis import Diagnosis, Usual, diagnose, find_centroids
+from crl.estimator import Estimator, with_weights
+from crl.mechanisms import autoencoder, mixing, old_pickles, switching
+from crl.mechanisms.assessment import diagnose, find_centroids
+from crl.mechanisms.diagnosis import Diagnosis
 from crl.mechanisms.fitting import Fitter, expected_steps
-from crl.mechanisms.front import Units, choose_encoder, fit_front
-from crl.mechanisms.mixing import Forecasts
+from crl.mechanisms.flow import Flow
+from crl.mechanisms.front import Preprocessor, Units
+from crl.mechanisms.mixing import Centroids, Forecasts
 from crl.mechanisms.model import Preparation, encode, forecast
+from crl.mechanisms.network import Network
+from crl.mechanisms.outliers import NormalRange
+from crl.mechanisms.preprocessing import choose_encoder, fit_preprocessor
 from crl.mechanisms.sequences import Format, check_active, check_regimes
 from crl.mechanisms.windows import Windows, split, window_ends
-from crl.training import Trainer, check_device, isolated
-from crl.trajectories import Floats, check_choice, check_groups, check_integer
+from crl.storage.encoding import Tree
+from crl.training import Trainer
+from crl.validation import Floats, check_choice, check_groups, check_integer
 
 _ENCODERS = ("auto", "invertible", "vae", "convolutional")
 _SWITCHING = {"hard_switching": switching.hard_switching, "soft_switching": switching.soft_switching}
@@ -29,7 +32,7 @@ _LEAST_WINDOWS, _MOST_SURVEYED = 20, 2000
 _MOST_SOURCES = 256
 
 
-class MechanismMoE(BaseEstimator):
+class MechanismMoE(Estimator):
     """Learns a system's regimes from recordings of each, and then follows its drift between them.
 
     It needs no equations and no recording of a transition. docs/mechanisms.md is its guide.
@@ -61,6 +64,8 @@ class MechanismMoE(BaseEstimator):
     history_ : DataFrame
         The held-out negative log-likelihood and the edges a regime, along the training.
     """
+
+    _KIND = "MechanismMoE"
 
     def __init__(
         self,
@@ -111,13 +116,11 @@ class MechanismMoE(BaseEstimator):
         distributed : bool
             Shares each batch among the ranks of torch.distributed, which must all make this call alike.
         """
-        latents, lag, restarts, steps = (
-            check_integer(name, getattr(self, name), minimum=1)
-            for name in ("n_latents", "lag", "n_restarts", "max_steps")
-        )
-        check_integer("seed", self.seed, minimum=0)
+        latents = check_integer("n_latents", self.n_latents, minimum=1)
+        lag = check_integer("lag", self.lag, minimum=1)
+        self._check_shared_settings()
+        restarts, steps = int(self.n_restarts), int(self.max_steps)
         check_choice("encoder", self.encoder, _ENCODERS)
-        device = check_device(self.device)
         form, sequences = Format.read_first(X, inputs, lag)
         labels, numbers = check_regimes(regimes, len(sequences.lengths))
         recordings = check_groups(groups, len(numbers))
@@ -125,17 +128,12 @@ class MechanismMoE(BaseEstimator):
         self._check_sizes(form, dict(zip(labels.tolist(), counts, strict=True)))
         kind = choose_encoder(sequences.rows, form.frame, latents) if self.encoder == "auto" else self.encoder
 
-        problem = describe(self, sequences, numbers, recordings) if checkpoint else None
-        with (
-            isolated(self.seed, device),
-            start_job(
-                problem, expected_steps(kind, restarts, steps), self.verbose, checkpoint, distributed
-            ) as job,
-        ):
+        expected = expected_steps(kind, restarts, steps)
+        with self._training([sequences, numbers, recordings], expected, checkpoint, distributed) as job:
             trainer = Trainer("Best start: ", job)
-            front = fit_front(sequences.rows, form.frame, latents, kind, trainer, 2 * steps)
-            prepare = Preparation(front, Units.fit(sequences.inputs), lag)
-            windows, lost = prepare(sequences, "X")
+            preprocessor = fit_preprocessor(sequences.rows, form.frame, latents, kind, trainer, 2 * steps)
+            preparation = Preparation(preprocessor, Units.fit(sequences.inputs), lag)
+            windows, reconstruction_error = preparation(sequences, "X")
             train, held_out = (
                 windows._replace(ends=ends) for ends in split(sequences.lengths, numbers, recordings, lag)
             )
@@ -143,21 +141,27 @@ class MechanismMoE(BaseEstimator):
             network = fitter.fit(latents, restarts, trainer)
 
             def survey(part: Windows) -> list[Forecasts]:
-                return [forecast(network, part, lost, ends[None, :_MOST_SURVEYED]) for ends in part.ends]
+                return [
+                    forecast(network, part, reconstruction_error, ends[None, :_MOST_SURVEYED])
+                    for ends in part.ends
+                ]
 
             centroids = find_centroids([encode(network, train.frames[ends]) for ends in train.ends])
             seen, unseen = survey(train), survey(held_out)
 
-        self._diagnosis = diagnose(unseen, centroids, labels.tolist(), trainer.stop_reason)
-        self._format, self._prepare, self._network = form, prepare, network.cpu()
-        if front.compressor is not None:
-            front.compressor.cpu()
-        self._centroids, self._paces = centroids, find_centroids([part.pace[0] for part in seen])
-        self._usual = Usual.fit([*seen, *unseen], centroids)
-        self.regimes_, self.encoder_, self.history_ = labels, kind, pd.DataFrame(trainer.history)
-        if trainer.stop_reason:
-            message = f"Training stopped because {trainer.stop_reason}. The last good weights were kept."
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        self._diagnosis = diagnose(
+            unseen, centroids, labels.tolist(), trainer.stop_reason, trainer.best_score
+        )
+        self._format, self._preparation, self._network = form, preparation, network.cpu()
+        if preprocessor.compressor is not None:
+            preprocessor.compressor.cpu()
+        self._centroids, self._step_sizes = (
+            centroids,
+            find_centroids([part.log_step_size[0] for part in seen]),
+        )
+        self._normal_range = NormalRange.fit([*seen, *unseen], centroids)
+        self.regimes_, self.encoder_ = labels, kind
+        self._finish_fit(trainer.history, trainer.stop_reason)
         return self
 
     def transform(self, X: Any) -> Any:
@@ -165,10 +169,11 @@ class MechanismMoE(BaseEstimator):
 
         Each holds only up to a monotone map, and their order means nothing.
         """
-        check_is_fitted(self)
-        rows, _, lengths = self._format.read_frames(X)
-        with isolated(0):
-            latents = encode(self._network, torch.from_numpy(self._prepare.front(rows, "X")[0]).float())
+        with self._predicting():
+            rows, _, lengths = self._format.read_frames(X)
+            latents = encode(
+                self._network, torch.from_numpy(self._preparation.preprocessor(rows, "X")[0]).float()
+            )
         if np.ptp(lengths) == 0:
             return latents.reshape(len(lengths), lengths[0], -1)
         return np.split(latents, np.cumsum(lengths)[:-1])
@@ -212,7 +217,7 @@ class MechanismMoE(BaseEstimator):
         chosen = check_active(active, self.regimes_.tolist())
         forecasts, latents = self._forecast(x, inputs)
         forecasts, centroids = forecasts.among(chosen), self._centroids.among(chosen)
-        unseen = latents.shape[1] - forecasts.lost.shape[1]
+        unseen = latents.shape[1] - forecasts.reconstruction_error.shape[1]
         if method in _SWITCHING:
             return _SWITCHING[method](np.pad(forecasts.log_likelihood(), ((0, 0), (unseen, 0), (0, 0))))
         if window is not None:
@@ -221,7 +226,9 @@ class MechanismMoE(BaseEstimator):
         if method == "centroid":
             weights, smoother = mixing.by_centroids(latents, centroids)
         else:
-            weights, smoother = mixing.by_experts(forecasts, centroids, self._paces.among(chosen), unseen)
+            weights, smoother = mixing.by_experts(
+                forecasts, centroids, self._step_sizes.among(chosen), unseen
+            )
         return (weights, np.sqrt(smoother.variance())) if return_std else weights
 
     def graphs(self) -> Floats:
@@ -229,8 +236,8 @@ class MechanismMoE(BaseEstimator):
 
         The model reads an edge whose probability is above 0.5, and is blind to the others.
         """
-        check_is_fitted(self)
-        logits = self._network.experts.reader.logits
+        with self._predicting():
+            logits = self._network.experts.reader.logits
         return logits[..., : self._format.lag * logits.shape[1]].double().sigmoid().numpy()
 
     def diagnose(self, x: Any = None, inputs: Any = None) -> Diagnosis:
@@ -242,28 +249,67 @@ class MechanismMoE(BaseEstimator):
         diagnosis = self._diagnosis
         if x is not None:
             forecasts, latents = self._forecast(x, inputs)
-            unseen = latents.shape[1] - forecasts.lost.shape[1]
-            weights, _ = mixing.by_experts(forecasts, self._centroids, self._paces, unseen)
-            outside = self._usual.outside(forecasts, self._centroids, weights)
+            unseen = latents.shape[1] - forecasts.reconstruction_error.shape[1]
+            weights, _ = mixing.by_experts(forecasts, self._centroids, self._step_sizes, unseen)
+            outside = self._normal_range.outside(forecasts, self._centroids, weights)
             diagnosis = diagnosis.with_recording(outside, len(latents))
         for doubt in diagnosis.warnings:
             warnings.warn(doubt, stacklevel=2)
         return diagnosis
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the fitted model to one file, which `crl.load` opens."""
-        from crl.saving.models import save
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(old_pickles.rename_attributes(state))
 
-        check_is_fitted(self)
-        save(self, path)
+    def _settings_to_tree(self) -> Tree:
+        return {
+            "encoder": self.encoder,
+            "lag": self.lag,
+            "max_steps": self.max_steps,
+            "n_latents": self.n_latents,
+            "n_restarts": self.n_restarts,
+            "seed": self.seed,
+        }
+
+    def _fit_to_tree(self) -> Tree:
+        encoder, (preprocessor, input_units, lag) = self._network.encoder, self._preparation
+        return {
+            "regimes": self.regimes_.tolist(),
+            "encoder": self.encoder_,
+            "latents": self._network.experts.reader.shape[1],
+            "rounds": len(encoder.bends) if isinstance(encoder, Flow) else 0,
+            "format": self._format.to_tree(),
+            "prepare": {"front": preprocessor.to_tree(), "input_units": input_units.to_tree(), "lag": lag},
+            "network": self._network.state_dict(),
+            "centroids": self._centroids.to_tree(),
+            "paces": self._step_sizes.to_tree(),
+            "usual": self._normal_range.to_tree(),
+            "diagnosis": self._diagnosis.to_tree(),
+            # Release 0.1.0 passes over a key that it does not know here, but not within "diagnosis".
+            "held_out_loss": self._diagnosis.held_out_loss,
+        }
+
+    def _fit_from_tree(self, tree: Tree) -> None:
+        form, latents, rounds = Format.from_tree(tree["format"]), tree["latents"], tree["rounds"]
+        preprocessor = Preprocessor.from_tree(tree["prepare"]["front"], form.frame, latents)
+        encoder = Flow(latents, rounds) if rounds else autoencoder.dense(len(preprocessor.jitter), latents)
+        network = Network(encoder, len(tree["regimes"]), latents, form.lag, form.n_inputs)
+        self._format, self._network = form, with_weights(network, tree["network"]).requires_grad_(False)
+        self._preparation = Preparation(
+            preprocessor, Units.from_tree(tree["prepare"]["input_units"]), form.lag
+        )
+        self._centroids = Centroids.from_tree(tree["centroids"])
+        self._step_sizes = Centroids.from_tree(tree["paces"])
+        self._normal_range = NormalRange.from_tree(tree["usual"])
+        self._diagnosis = Diagnosis.from_tree(tree["diagnosis"], tree.get("held_out_loss"))
+        self.regimes_, self.encoder_ = np.array(tree["regimes"]), tree["encoder"]
 
     def _forecast(self, x: Any, inputs: Any) -> tuple[Forecasts, Floats]:
         """Also returns the latents at every time step, which may start before the first window ends."""
         sequences, recordings, unseen = self._format.read_path(x, inputs)
-        with isolated(0):
-            windows, lost = self._prepare(sequences, "x")
+        with self._predicting():
+            windows, reconstruction_error = self._preparation(sequences, "x")
             ends = torch.from_numpy(window_ends(sequences.lengths, windows.lag)[0]).view(recordings, -1)
-            forecasts = forecast(self._network, windows, lost, ends)
+            forecasts = forecast(self._network, windows, reconstruction_error, ends)
             if not unseen:
                 return forecasts, forecasts.latents
             return forecasts, encode(self._network, windows.frames).reshape(

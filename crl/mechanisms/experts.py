@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from crl.mechanisms.flow import Bend
+from crl.mechanisms import old_pickles
+from crl.mechanisms.flow import MonotoneSpline
+from crl.training import student_t
 from sparse_attn import SparseCausalAttention
 
-FREEDOM = 8.0  # Of the noise, which is Student's t: near normal, and forgiving of a glitch.
+DEGREES_OF_FREEDOM = 8.0  # Of the noise, which is Student's t.
 
 _HIDDEN = 16
 _GATE_SCALE = 1e4  # So large that the scores are all but 0, and every source weighs the same.
@@ -23,13 +25,13 @@ class Prediction(NamedTuple):
     shift: Tensor
     log_scale: Tensor
 
-    def surprise(self, target: Tensor) -> Tensor:
-        """The negative log-likelihood of each latent, up to a constant."""
+    def negative_log_likelihood(self, target: Tensor) -> Tensor:
+        """Of each latent, up to a constant."""
         noise = (target - self.shift) * (-self.log_scale).exp()
-        return (FREEDOM + 1) / 2 * torch.log1p(noise.square() / FREEDOM) + self.log_scale
+        return student_t.negative_log_likelihood(noise.square(), DEGREES_OF_FREEDOM) + self.log_scale
 
 
-class Reader(nn.Module):
+class EdgeGates(nn.Module):
     """Lets each latent of each regime read the sources to which it has an edge.
 
     A source's token holds its value in a slot of its own, and its key is that slot. A latent's query thus
@@ -74,7 +76,8 @@ class Experts(nn.Module):
 
     def __init__(self, regimes: int, latents: int, sources: int) -> None:
         super().__init__()
-        self.bend, self.reader = Bend(latents), Reader(regimes, latents, sources)
+        # The attributes' names are keys of saved files.
+        self.bend, self.reader = MonotoneSpline(latents), EdgeGates(regimes, latents, sources)
         # Unit 0 is linear, and the last source is a constant.
         self.first = nn.Parameter(0.1 * torch.randn(latents, 1 + _HIDDEN, sources + 1))
         self.changes = nn.Parameter(torch.zeros(regimes, *self.first.shape))
@@ -99,3 +102,6 @@ class Experts(nn.Module):
         sources, changes = ((w.square().sum(-2) + 1e-8).sqrt() for w in (self.first, self.changes))
         changed = _SMALL_CHANGE * torch.log1p(changes / _SMALL_CHANGE).sum()
         return sources.sum() + self.second.square().sum() + 4 * changed
+
+
+__getattr__ = old_pickles.renamed_classes(__name__)

@@ -12,16 +12,19 @@ from crl.mechanisms.network import Network
 from crl.mechanisms.windows import Windows
 from crl.training import Figures, Trainer, constant, hold_then_decay
 
-_WINDOWS_A_STEP, _WINDOWS_SCORED = 240, 1500
-_ROUNDS = 4
+_WINDOWS_A_STEP = 240  # It divides evenly among 2 to 6, 8, 10 or 12 regimes.
+_WINDOWS_SCORED = 1500  # So that an evaluation costs only a few training steps.
+_ROUNDS = 4  # Of the deep flows. Each can undo one nonlinear layer of the observations.
 _DEPTH_PRICE = 0.25  # Nats a latent. A flow of one round extrapolates better, so a deep one must earn it.
-_LEAST_HISTORY_WEIGHT = 0.2
+_LEAST_HISTORY_WEIGHT = 0.2  # In long sequences few histories are new, but their density steadies the flow.
 # Keypoints are nearly linear in what moves, so no kink fixes their rotation. As in ICA, a history that counts
 # as independent does. After the start it counts little, or it would mix variables that are truly correlated.
 _INDEPENDENT_HISTORY_WEIGHT = 0.04
 _LEAST_SHRINKAGE = 0.03  # However much data there is, sparsity must still choose the latents' rotation.
 _LEAST_EDGE_PRICE = 0.005  # Nats a window.
-_GAUGE_WEIGHT, _LOGIT_WEIGHT = 0.1, 1e-5
+_GAUGE_WEIGHT = 0.1  # It fixes what the likelihood leaves free, so it need not be strong.
+_LOGIT_WEIGHT = 1e-5  # Just enough to keep a gate from saturating, where it would get no gradient.
+_SHRINKAGE = 2  # Over the root of the number of windows, as a lasso's threshold follows the standard error.
 
 
 class _Phase(NamedTuple):
@@ -54,7 +57,7 @@ class Fitter:
         self.held_out = held_out.spread(math.ceil(_WINDOWS_SCORED / self.regimes))
         self.history_weight = max(first_share, _LEAST_HISTORY_WEIGHT)
         count = sum(map(len, train.ends))
-        self.shrinkage = 2 / math.sqrt(count)
+        self.shrinkage = _SHRINKAGE / math.sqrt(count)
         self.edge_price = max(_LEAST_EDGE_PRICE, math.log(count) / count)
 
     def fit(self, n_latents: int, n_restarts: int, trainer: Trainer) -> Network:
@@ -85,7 +88,7 @@ class Fitter:
         trainer.run(
             phase.name,
             network,
-            lambda _: self._loss(network, phase, trainer.job.share(_WINDOWS_A_STEP)),
+            lambda _: self._loss(network, phase, trainer.job.ranks.share(_WINDOWS_A_STEP)),
             lambda: self._evaluate(network, phase),
             steps=math.ceil(phase.share * self.max_steps),
             rate=phase.rate,

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from crl.mechanisms import old_pickles
+
 _KNOTS = 3
 _FIRST_WIDTH, _LEAST_WIDTH = 0.5, 0.01  # A sharp kink's log-slope would give its place no gradient.
 
 
-class Bend(nn.Module):
+class MonotoneSpline(nn.Module):
     """A rising map of each feature: straight pieces, joined by rounded kinks. It starts as the identity."""
 
     def __init__(self, features: int) -> None:
@@ -32,19 +34,25 @@ class Bend(nn.Module):
 
 
 class Flow(nn.Module):
-    """The invertible encoder: rounds of a linear map and a `Bend`, from a random rotation."""
+    """The invertible encoder: rounds of a linear map and a `MonotoneSpline`, from a random rotation."""
 
     def __init__(self, features: int, rounds: int) -> None:
         super().__init__()
         weights = torch.eye(features).repeat(rounds, 1, 1)
         weights[0] = torch.linalg.qr(torch.randn(features, features)).Q
         self.weights, self.biases = nn.Parameter(weights), nn.Parameter(torch.zeros(rounds * features))
-        self.bends = nn.ModuleList(Bend(features) for _ in range(rounds))
+        # The attribute's name is a key of saved files.
+        self.bends = nn.ModuleList(MonotoneSpline(features) for _ in range(rounds))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the latents, and what each sample adds to their negative log-likelihood."""
         cost = -torch.linalg.slogdet(self.weights).logabsdet.sum()
-        for weight, bias, bend in zip(self.weights, self.biases.view(-1, len(x), 1), self.bends, strict=True):
-            x, log_determinant = bend(torch.addmm(bias, weight, x))
+        for weight, bias, spline in zip(
+            self.weights, self.biases.view(-1, len(x), 1), self.bends, strict=True
+        ):
+            x, log_determinant = spline(torch.addmm(bias, weight, x))
             cost = cost - log_determinant
         return x, cost
+
+
+__getattr__ = old_pickles.renamed_classes(__name__)

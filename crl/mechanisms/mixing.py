@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from crl.mechanisms.experts import FREEDOM
+from crl.mechanisms.experts import DEGREES_OF_FREEDOM
 from crl.mechanisms.smoother import Likelihood, Smoother, project_to_simplex
-from crl.trajectories import Floats
+from crl.storage.encoding import Tree
+from crl.training import student_t
+from crl.validation import Floats
 
 _MOST_ROUNDS, _SETTLED = 20, 2e-3
 _NEIGHBOURS, _TINY = 5, 1e-300
@@ -19,18 +21,23 @@ class Forecasts(NamedTuple):
 
     latents: Floats  # [recording, time, latent]
     previous: Floats  # [recording, time, latent]: one frame before.
-    lost: Floats  # [recording, time]: the mean squared part of the frame that the latents do not hold.
+    reconstruction_error: Floats  # [recording, time]: the mean square of what the latents lose of the frame.
     target: Floats  # [recording, time, latent]: the latents where their noise is additive.
     shift: Floats  # [recording, time, latent, regime]
     log_scale: Floats  # [recording, time, latent, regime]
 
     @property
-    def pace(self) -> Floats:
+    def log_step_size(self) -> Floats:
         """[recording, time, 1]: the logarithm of a step's mean square."""
         return np.log(np.mean((self.latents - self.previous) ** 2, -1, keepdims=True) + 1e-9)
 
     def among(self, regimes: Sequence[int]) -> "Forecasts":
         return self._replace(shift=self.shift[..., regimes], log_scale=self.log_scale[..., regimes])
+
+    def pure_weights(self, regime: int) -> Floats:
+        """The path ``[time, regime]`` that stays in one regime. The numbers wrap around."""
+        _, steps, _, regimes = self.shift.shape
+        return np.tile(np.eye(regimes)[regime % regimes], (steps, 1))
 
     def noise(self, weights: Floats) -> tuple[Floats, Floats]:
         """The noise in units of its scale, and that scale. A mixture averages the shifts and log-scales."""
@@ -40,7 +47,7 @@ class Forecasts(NamedTuple):
     def log_likelihood(self) -> Floats:
         """Under each pure regime, ``[recording, time, regime]``, up to a constant."""
         noise = (self.target[..., None] - self.shift) * np.exp(-self.log_scale)
-        return -((FREEDOM + 1) / 2 * np.log1p(noise**2 / FREEDOM) + self.log_scale).sum(2)
+        return -(student_t.negative_log_likelihood(noise**2, DEGREES_OF_FREEDOM) + self.log_scale).sum(2)
 
 
 class Centroids(NamedTuple):
@@ -50,22 +57,33 @@ class Centroids(NamedTuple):
     def among(self, regimes: Sequence[int]) -> "Centroids":
         return self._replace(means=self.means[list(regimes)])
 
+    def to_tree(self) -> Tree:
+        return {"means": self.means, "covariance": self.covariance}
+
+    @classmethod
+    def from_tree(cls, tree: Tree) -> "Centroids":
+        return cls(tree["means"], tree["covariance"])
+
     def whiten(self, offsets: Floats) -> Floats:
         return offsets @ np.linalg.inv(np.linalg.cholesky(self.covariance)).T
 
     def likelihood(self, latents: Floats, weights: Floats | None = None) -> Likelihood:
         """Of latents that scatter about a mixture of the means. Given `weights`, those far off count less."""
         means, offsets = (self.whiten(part - self.means.mean(0)) for part in (self.means, latents))
-        trust = np.ones_like(offsets[..., :1])
+        robust_weight = np.ones_like(offsets[..., :1])
         if weights is not None:
             residuals = offsets - weights @ means
-            trust *= (FREEDOM + means.shape[1]) / (FREEDOM + np.sum(residuals**2, -1, keepdims=True))
-            trust /= memory(trust * residuals)
-        return Likelihood(np.sum(trust * offsets, 0) @ means.T, trust.sum(0)[..., None] * (means @ means.T))
+            robust_weight *= (DEGREES_OF_FREEDOM + means.shape[1]) / (
+                DEGREES_OF_FREEDOM + np.sum(residuals**2, -1, keepdims=True)
+            )
+            robust_weight /= autocorrelation_time(robust_weight * residuals)
+        return Likelihood(
+            np.sum(robust_weight * offsets, 0) @ means.T, robust_weight.sum(0)[..., None] * (means @ means.T)
+        )
 
 
 def by_experts(
-    forecasts: Forecasts, places: Centroids, paces: Centroids, unseen: int
+    forecasts: Forecasts, centroids: Centroids, step_sizes: Centroids, unseen: int
 ) -> tuple[Floats, Smoother]:
     """The likelihood of each step under the experts, with those of where it starts and of how long it is.
 
@@ -78,8 +96,8 @@ def by_experts(
         seen = weights[unseen:]
         terms = (
             step_likelihood(forecasts, seen),
-            places.likelihood(forecasts.previous, seen),
-            paces.likelihood(forecasts.pace, seen),
+            centroids.likelihood(forecasts.previous, seen),
+            step_sizes.likelihood(forecasts.log_step_size, seen),
         )
         parts = (np.insert(np.sum(part, 0), [0] * unseen, 0, 0) for part in zip(*terms, strict=True))
         smoother = Smoother(Likelihood(*parts))
@@ -92,15 +110,21 @@ def by_experts(
 def step_likelihood(forecasts: Forecasts, weights: Floats) -> Likelihood:
     """One round of reweighted least squares, in the shifts and the log-scales together."""
     noise, scale = forecasts.noise(weights)
-    trust = (FREEDOM + 1) / (FREEDOM + noise**2)
+    robust_weight = (DEGREES_OF_FREEDOM + 1) / (DEGREES_OF_FREEDOM + noise**2)
     shifts, log_scales = (p - p.mean(-1, keepdims=True) for p in (forecasts.shift, forecasts.log_scale))
     shifts = shifts / scale[..., None]
-    scores = (trust * noise)[..., None] * shifts + (trust * noise**2 - 1)[..., None] * log_scales
-    precision = _gram(shifts * np.sqrt(trust)[..., None]) + 2 * _gram(log_scales)
+    scores = (robust_weight * noise)[..., None] * shifts + (robust_weight * noise**2 - 1)[
+        ..., None
+    ] * log_scales
+    precision = _gram(shifts * np.sqrt(robust_weight)[..., None]) + 2 * _gram(log_scales)
     information = scores.sum((0, 2)) + (precision @ weights[..., None])[..., 0]
     # Where the noise is larger than Student's t would make it, the experts are out of their depth.
-    excess = moving_average(np.mean(noise**2, (0, 2))[:, None], _NEIGHBOURS)[0] * (FREEDOM - 2) / FREEDOM
-    discount = excess.clip(1) * memory(trust * noise / excess.clip(1))
+    excess = (
+        moving_average(np.mean(noise**2, (0, 2))[:, None], _NEIGHBOURS)[0]
+        * (DEGREES_OF_FREEDOM - 2)
+        / DEGREES_OF_FREEDOM
+    )
+    discount = excess.clip(1) * autocorrelation_time(robust_weight * noise / excess.clip(1))
     return Likelihood(information / discount, precision / discount[..., None])
 
 
@@ -133,7 +157,7 @@ def _gram(features: Floats) -> Floats:
     return rows.transpose(0, 2, 1) @ rows
 
 
-def memory(residuals: Floats) -> float:
+def autocorrelation_time(residuals: Floats) -> float:
     """How many steps are worth one independent step, from the autocorrelation of [recording, time, latent].
 
     A recording that the model describes leaves white noise. A real one does not, and counting every step in

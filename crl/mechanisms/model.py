@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from crl.mechanisms.autoencoder import Autoencoder
-from crl.mechanisms.front import Front, Units
+from crl.mechanisms.front import Preprocessor, Units
 from crl.mechanisms.mixing import Forecasts
 from crl.mechanisms.network import Network
 from crl.mechanisms.sequences import Sequences
 from crl.mechanisms.windows import Windows
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 _CHUNK = 2048
 
@@ -20,16 +20,18 @@ _CHUNK = 2048
 class Preparation(NamedTuple):
     """The frozen steps between the user's numbers and the network's."""
 
-    front: Front
+    preprocessor: Preprocessor
     input_units: Units
     lag: int
 
     def __call__(self, sequences: Sequences, name: str) -> tuple[Windows, Floats]:
-        """Also returns what the front loses of each frame."""
-        codes, lost = self.front(sequences.rows, name)
+        """Also returns what the preprocessor loses of each frame."""
+        codes, reconstruction_error = self.preprocessor(sequences.rows, name)
         inputs = self.input_units.remove(sequences.inputs, "inputs")
-        frames, drives, blur = (torch.as_tensor(part).float() for part in (codes, inputs, self.front.blur))
-        return Windows(frames, drives, self.lag, blur, []), lost
+        frames, drives, jitter = (
+            torch.as_tensor(part).float() for part in (codes, inputs, self.preprocessor.jitter)
+        )
+        return Windows(frames, drives, self.lag, jitter, []), reconstruction_error
 
 
 def encode(network: Network, frames: Tensor) -> Floats:
@@ -37,12 +39,12 @@ def encode(network: Network, frames: Tensor) -> Floats:
     return _as_array(torch.cat([network.encoder(chunk.T)[0].T for chunk in frames.split(_CHUNK)]))
 
 
-def forecast(network: Network, windows: Windows, lost: Floats, ends: Tensor) -> Forecasts:
+def forecast(network: Network, windows: Windows, reconstruction_error: Floats, ends: Tensor) -> Forecasts:
     """Shows every expert the windows that end at `ends`, which is [recording, time]."""
     parts = []
     for chunk in ends.flatten().split(_CHUNK):
-        latents, target, prediction = network.weigh(windows.cut(chunk[None]))
-        left = torch.as_tensor(lost[chunk.numpy(force=True)])
+        latents, target, prediction = network.predict(windows.cut(chunk[None]))
+        left = torch.as_tensor(reconstruction_error[chunk.numpy(force=True)])
         if isinstance(network.encoder, Autoencoder):
             left = network.encoder.compress(windows.frames[chunk])[1]
         experts = (part.permute(2, 1, 0) for part in prediction)

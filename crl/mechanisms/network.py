@@ -44,15 +44,15 @@ class Network(nn.Module):
         read, edges, logits = (
             (sources[:, None], none, none) if gates == "open" else self.experts.reader(sources, gates)
         )
-        surprise = self.experts(read).surprise(target.view_as(latents[:, 0]).transpose(0, 1))
+        nll = self.experts(read).negative_log_likelihood(target.view_as(latents[:, 0]).transpose(0, 1))
 
         whitened = self.whitening.tril() @ history.flatten(1)
         prior = whitened.square().sum(0).mean() / 2 - self.whitening.diagonal().abs().log().sum()
         moments = torch.cat([latents[:, 1].flatten(1), target]).square().mean(1)
-        step = surprise.sum(1).mean() + (cost[0] - log_determinant).mean()
+        step = nll.sum(1).mean() + (cost[0] - log_determinant).mean()
         return Losses(step, prior + cost[1:].sum(0).mean(), moments.log().square().sum(), edges, logits)
 
-    def weigh(self, batch: Batch) -> Evidence:
+    def predict(self, batch: Batch) -> Evidence:
         """Shows the same windows, with a regime axis of size 1, to every expert."""
         latents = self.encoder(batch.frames.flatten(1))[0].unflatten(1, batch.frames.shape[1:])
         sources = torch.cat([_history(latents), batch.inputs]).transpose(0, 1)

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from crl.trajectories import Floats, as_floats, check_inputs, check_trajectories
+from crl.storage.encoding import Tree
+from crl.validation import Floats, as_floats, check_inputs, check_trajectories
 
 _LAYOUT = "[sequence, time, observation] or [sequence, time, height, width(, channel)]"
 
@@ -35,6 +36,13 @@ class Format(NamedTuple):
         found = cls(arrays[0].shape[1:], next(iter(_column_names(X)), None), sequences.inputs.shape[1], lag)
         found._check_columns(X, "X")
         return found, sequences
+
+    def to_tree(self) -> Tree:
+        return {"frame": self.frame, "columns": self.columns, "n_inputs": self.n_inputs, "lag": self.lag}
+
+    @classmethod
+    def from_tree(cls, tree: Tree) -> "Format":
+        return cls(tuple(tree["frame"]), tree["columns"], tree["n_inputs"], tree["lag"])
 
     def read_frames(self, X: Any) -> Sequences:
         arrays = check_trajectories(X, "X", [2, 3, 4], _LAYOUT)

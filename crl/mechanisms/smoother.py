@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import cho_solve_banded, cholesky_banded, helmert
 
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 _TIMESCALES = np.geomspace(0.25, 2048, 27)  # In steps. Longer ones are too ill-conditioned for float64.
 _TOLERANCE, _MOST_ITERATIONS = 1e-7, 60

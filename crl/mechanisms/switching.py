@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import softmax
 
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 _ITERATIONS, _FIRST_STAY = 20, 0.9
 

@@ -19,7 +19,7 @@ class Windows(NamedTuple):
     frames: Tensor  # [frame, feature], one sequence after the other.
     inputs: Tensor  # [frame, input]: what drove the step to that frame.
     lag: int
-    blur: Tensor  # [feature]: the standard deviation within which a frame is known.
+    jitter: Tensor  # [feature]: the standard deviation within which a frame is known.
     ends: list[Tensor]  # For each regime, the last frames of its windows, in order.
 
     def cut(self, ends: Tensor) -> Batch:
@@ -29,16 +29,16 @@ class Windows(NamedTuple):
 
     def draw(self, count: int) -> Batch:
         """As many of each regime, however much of it was recorded."""
-        return self._blurred([ends[torch.randint(len(ends), (count,))] for ends in self.ends])
+        return self._jittered([ends[torch.randint(len(ends), (count,))] for ends in self.ends])
 
     def spread(self, most: int) -> Batch:
         """Evenly spaced windows of each regime. Those of a short regime repeat."""
         count = min(most, max(map(len, self.ends)))
-        return self._blurred([ends[torch.arange(count) * len(ends) // count] for ends in self.ends])
+        return self._jittered([ends[torch.arange(count) * len(ends) // count] for ends in self.ends])
 
-    def _blurred(self, ends: list[Tensor]) -> Batch:
+    def _jittered(self, ends: list[Tensor]) -> Batch:
         frames, inputs = self.cut(torch.stack(ends))
-        return Batch(frames + self.blur[:, None, None, None] * torch.randn_like(frames), inputs)
+        return Batch(frames + self.jitter[:, None, None, None] * torch.randn_like(frames), inputs)
 
 
 def window_ends(lengths: NDArray[np.intp], lag: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

@@ -54,13 +54,13 @@ class Encoder(nn.Module):
         self.register_buffer("used", torch.ones(sizes.params, dtype=torch.bool))
         self.register_buffer("floor", torch.full((sizes.outputs,), likelihood.FINEST_SCALE))
 
-    def forward(self, steps: Transitions, bend: str = "all") -> Evidence:
-        """`bend` says what may be nonlinear in the state: "nothing", the "mean" and its noise, or "all"."""
+    def forward(self, steps: Transitions, nonlinear: str = "all") -> Evidence:
+        """What may be `nonlinear` in the state is "nothing", the "mean" and its noise, or "all"."""
         known = torch.cat([steps.states.flatten(1), steps.inputs.flatten(1)], 1)
         out = self.direct(known)
-        if bend == "all":
+        if nonlinear == "all":
             out = out + run(known, self.trunk, self.head)
-        elif bend == "mean":
+        elif nonlinear == "mean":
             part = run(known, self.trunk) @ self.head.weight[: 2 * self.sizes.outputs].T
             out = out + F.pad(part, (0, self.sizes.params * self.sizes.outputs))
         mean, log_scale, slopes = out.unflatten(1, (-1, self.sizes.outputs)).tensor_split([1, 2], 1)

@@ -7,13 +7,10 @@ from numbers import Real
 from typing import Any, Literal, Self
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from crl.job import describe, start_job
+from crl.estimator import Estimator, with_weights
 from crl.parameters import fitting
 from crl.parameters.diagnosis import Diagnosis
 from crl.parameters.lag import choose_lag
@@ -21,8 +18,8 @@ from crl.parameters.recipes import Settings
 from crl.parameters.rollout import check_start, roll_out
 from crl.parameters.scaling import Scaling
 from crl.parameters.transitions import Sizes, Transitions
-from crl.training import check_device, isolated
-from crl.trajectories import (
+from crl.storage.encoding import Tree
+from crl.validation import (
     Floats,
     check_choice,
     check_groups,
@@ -36,7 +33,7 @@ _LEAST_RECORDINGS = 4
 _FARTHEST = 1e6  # In standard deviations of the data that was fitted.
 
 
-class ParameterVAE(BaseEstimator):
+class ParameterVAE(Estimator):
     """Finds the hidden constants that differ between trajectories of one system, and where each one acts.
 
     It needs no equations and no true values. docs/parameters.md is its guide.
@@ -73,6 +70,8 @@ class ParameterVAE(BaseEstimator):
     history_ : DataFrame
         Held-out figures along the training of the restart that was kept.
     """
+
+    _KIND = "ParameterVAE"
 
     def __init__(
         self,
@@ -127,7 +126,7 @@ class ParameterVAE(BaseEstimator):
         distributed : bool
             Shares each batch among the ranks of torch.distributed, which must all make this call alike.
         """
-        settings, device = self._check_settings(), check_device(self.device)
+        settings = self._check_settings()
         trajectories = check_trajectories(X, "X", [2, 3], _LAYOUT)
         states = _as_tokens(trajectories, least=2 + (1 if self.lag == "auto" else self.lag))
         drives = check_inputs(inputs, [len(x) for x in states])
@@ -143,22 +142,15 @@ class ParameterVAE(BaseEstimator):
         scaling = Scaling.fit(_as_tokens(trajectories, least=lag + 2), drives, lag)
         _, tokens, features = states[0].shape
         sizes = Sizes(tokens, features, scaling.lag, drives[0].shape[1], int(self.n_params))
-        problem = describe(self, states, drives, recordings) if checkpoint else None
         expected = fitting.expected_steps(self.recipe, self.n_restarts, self.max_steps)
-        with (
-            isolated(self.seed, device),
-            start_job(problem, expected, self.verbose, checkpoint, distributed) as job,
-        ):
+        with self._training([states, drives, recordings], expected, checkpoint, distributed) as job:
             steps = scaling.transitions(states, drives, recordings)
             result = fitting.fit(steps, sizes, self.decoder, self.recipe, self.n_restarts, settings, job)
 
         self._frame, self._scaling = trajectories[0].shape[1:], scaling
         self._network, self._diagnosis = result.network.cpu(), result.diagnosis
         self.lag_, self.used_ = scaling.lag, ~result.diagnosis.identifiability.unused
-        self.history_ = pd.DataFrame(result.history)
-        if reason := result.diagnosis.stop_reason:
-            message = f"Training stopped because {reason}. The last good weights were kept."
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        self._finish_fit(result.history, result.diagnosis.stop_reason)
         return self
 
     def transform(self, X: Any, inputs: Any = None, return_std: bool = False, *, groups: Any = None) -> Any:
@@ -167,8 +159,9 @@ class ParameterVAE(BaseEstimator):
         Each has about zero mean and unit variance over the fitted data, so an uncertainty near 1 says that
         the trajectory does not show it. Trajectories in one of `groups` pool their evidence.
         """
-        steps, recordings = self._read(X, inputs, groups)
-        posterior = self._network.encoder.infer(steps)
+        with self._predicting():
+            steps, recordings = self._read(X, inputs, groups)
+            posterior = self._network.encoder.infer(steps)
         params = posterior.mean.double().numpy()[recordings]
         if not return_std:
             return params
@@ -184,8 +177,9 @@ class ParameterVAE(BaseEstimator):
         Entry ``[n, t, i, j]`` says whether token i of frame ``t + lag`` depends on column j. Trajectories of
         unequal length give a list.
         """
-        steps, _ = self._read(X, inputs)
-        graph = self._network.predict(steps).graph
+        with self._predicting():
+            steps, _ = self._read(X, inputs)
+            graph = self._network.predict(steps).graph
         assert graph is not None
         graphs = np.split(graph.numpy(), steps.starts[1:].tolist())
         return np.stack(graphs) if len(steps.counts.unique()) == 1 else graphs
@@ -205,9 +199,9 @@ class ParameterVAE(BaseEstimator):
 
         An argument without its trajectory axis serves all trajectories. If none has one, nor has the result.
         """
-        check_is_fitted(self)
-        start = check_start(x0, params, steps, inputs, self._frame, self._network.decoder.sizes)
-        frames = roll_out(self._network, self._scaling, start).reshape(-1, steps, *self._frame)
+        with self._predicting():
+            start = check_start(x0, params, steps, inputs, self._frame, self._network.decoder.sizes)
+            frames = roll_out(self._network, self._scaling, start).reshape(-1, steps, *self._frame)
         return frames if start.batched else frames[0]
 
     def diagnose(self) -> Diagnosis:
@@ -215,19 +209,45 @@ class ParameterVAE(BaseEstimator):
         check_is_fitted(self)
         return self._diagnosis
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the fitted model to one file, which `crl.load` opens."""
-        from crl.saving.models import save
+    def _settings_to_tree(self) -> Tree:
+        return {
+            "decoder": self.decoder,
+            "kl_weight": self.kl_weight,
+            "lag": self.lag,
+            "logit_weight": self.logit_weight,
+            "max_steps": self.max_steps,
+            "n_params": self.n_params,
+            "n_restarts": self.n_restarts,
+            "recipe": self.recipe,
+            "seed": self.seed,
+        }
 
-        check_is_fitted(self)
-        save(self, path)
+    def _fit_to_tree(self) -> Tree:
+        """The settings may have been changed since the fit, so the network names its own kind."""
+        decoder = self._network.decoder
+        names = [name for name, kind in fitting.DECODERS.items() if type(decoder) is kind]
+        return {
+            "frame": self._frame,
+            "architecture": [names[0], "paper"] if names else ["spartan", "default"],
+            "sizes": decoder.sizes.to_tree(),
+            "network": self._network.state_dict(),
+            "scaling": self._scaling.to_tree(),
+            "diagnosis": self._diagnosis.to_tree(),
+        }
+
+    def _fit_from_tree(self, tree: Tree) -> None:
+        decoder, recipe = tree["architecture"]
+        network = fitting.build_network(decoder, recipe, Sizes.from_tree(tree["sizes"]))
+        self._frame, self._scaling = tuple(tree["frame"]), Scaling.from_tree(tree["scaling"])
+        self._network = with_weights(network, tree["network"])
+        self._diagnosis = Diagnosis.from_tree(tree["diagnosis"])
+        self.lag_, self.used_ = self._scaling.lag, ~self._diagnosis.identifiability.unused
 
     def _check_settings(self) -> Settings:
         check_choice("decoder", self.decoder, fitting.DECODERS)
         check_choice("recipe", self.recipe, fitting.RECIPES)
-        for name in ("n_params", "n_restarts", "max_steps"):
-            check_integer(name, getattr(self, name), minimum=1)
-        check_integer("seed", self.seed, minimum=0)
+        check_integer("n_params", self.n_params, minimum=1)
+        self._check_shared_settings()
         if self.lag != "auto":
             check_integer('lag, unless it is "auto",', self.lag, minimum=1)
         for name in ("kl_weight", "logit_weight"):
@@ -236,7 +256,6 @@ class ParameterVAE(BaseEstimator):
         return Settings(self.max_steps, float(self.kl_weight), float(self.logit_weight))
 
     def _read(self, X: Any, inputs: Any, groups: Any = None) -> tuple[Transitions, NDArray[np.intp]]:
-        check_is_fitted(self)
         trajectories = check_trajectories(X, "X", [2, 3], _LAYOUT)
         if (frame := trajectories[0].shape[1:]) != self._frame:
             raise ValueError(f"A frame of X has shape {list(frame)}, but the fit had {list(self._frame)}.")

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from crl.job import Job
 from crl.parameters import decoders
-from crl.parameters.diagnosis import Diagnosis, diagnose, measure_gain
+from crl.parameters.assessment import diagnose, measure_gain
+from crl.parameters.diagnosis import Diagnosis
 from crl.parameters.network import Network
 from crl.parameters.recipes import Outcome, Settings, default_recipe, paper_recipe
 from crl.parameters.transitions import Sizes, Transitions
 from crl.training import Trainer
+from crl.training.job import Job
 
 DECODERS = {
     "spartan": decoders.Spartan,
@@ -22,9 +23,9 @@ DECODERS = {
 }
 RECIPES: dict[str, Callable[..., Outcome]] = {"default": default_recipe, "paper": paper_recipe}
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 500
-_STEPS_TO_EVALUATE = 6000
-_ENOUGH_TO_DIAGNOSE = 30
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 500  # Recordings. More would hardly steady the figures.
+_STEPS_TO_EVALUATE = 6000  # So that an evaluation costs only a few training steps.
+_ENOUGH_TO_DIAGNOSE = 30  # Held-out recordings. With fewer, the diagnosis takes all, to steady its ranks.
 
 
 class Fit(NamedTuple):
@@ -57,13 +58,13 @@ def fit(
     n_held = max(1, min(_MOST_HELD_OUT, round(_HELD_OUT_SHARE * len(order))))
     train, held = steps.select(order[n_held:]), steps.select(order[:n_held])
     # The part that is scored again and again while training.
-    watched = held.thin(torch.arange(min(n_held, _STEPS_TO_EVALUATE // 8)), _STEPS_TO_EVALUATE // 4)
-    watched = watched.select((watched.starts < _STEPS_TO_EVALUATE).nonzero()[:, 0])
+    validation = held.thin(torch.arange(min(n_held, _STEPS_TO_EVALUATE // 8)), _STEPS_TO_EVALUATE // 4)
+    validation = validation.select((validation.starts < _STEPS_TO_EVALUATE).nonzero()[:, 0])
 
     networks = [build_network(decoder, recipe, sizes) for _ in range(n_restarts)]
     trainers = [Trainer(f"Restart {n + 1} of {n_restarts}: ", job) for n in range(n_restarts)]
     outcomes = [
-        RECIPES[recipe](network, train, watched, trainer, settings)
+        RECIPES[recipe](network, train, validation, trainer, settings)
         for network, trainer in zip(networks, trainers, strict=True)
     ]
     loss, paths, price = np.transpose(outcomes)

@@ -47,15 +47,17 @@ class Identifiability:
         """Return the verdict as one line for each parameter, under `names` or else by number."""
         n_parameters = len(self.identifiable)
         if names is None:
-            names = [f"parameter {i}" for i in range(n_parameters)]
+            names = self._numbered()
         if len(names) != n_parameters:
             raise ValueError(f"Got {len(names)} names for {n_parameters} parameters. Give one name each.")
-        return "\n".join(f"{name}: {self._verdict(i, names)}" for i, name in enumerate(names))
+        return "\n".join(f"{name}: {self.describe_one(i, names)}" for i, name in enumerate(names))
 
     def __str__(self) -> str:
         return self.describe()
 
-    def _verdict(self, i: int, names: Sequence[str]) -> str:
+    def describe_one(self, i: int, names: Sequence[str] | None = None) -> str:
+        """Return the verdict on parameter `i`, without its own name."""
+        names = self._numbered() if names is None else names
         if self.identifiable[i]:
             return "identifiable"
         if self.unused[i]:
@@ -63,6 +65,9 @@ class Identifiability:
         if self.undecided[i]:
             return "cannot tell (its edges are too rare or too inconsistent to count)"
         return "may be mixed with " + ", ".join(compress(names, self.mixed_with[i]))
+
+    def _numbered(self) -> list[str]:
+        return [f"parameter {i}" for i in range(len(self.identifiable))]
 
 
 def identifiability(graphs: ArrayLike, *, local: bool = True, min_frequency: float = 0.0) -> Identifiability:

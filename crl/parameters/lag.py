@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.linear_model import RidgeCV
 
 from crl.parameters.scaling import Standard, as_differences, cut_windows
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 _LONGEST = 4
 _MOST_STEPS = 8000

@@ -1,11 +1,13 @@
 """The noise model: Student's t, with a scale that a network predicts for each state."""
 
-import torch
 from torch import Tensor
+
+from crl.training import student_t
 
 DEGREES_OF_FREEDOM = 20
 # In units of a step's typical size. Without a floor, noise-free data would reward precision without end.
 FINEST_SCALE = 0.02
+FLOOR_SHARE = 0.8  # Of the root mean squared error. It is below 1, so that the noise can still vary.
 
 
 def variance(log_scale: Tensor, floor: float | Tensor = FINEST_SCALE) -> Tensor:
@@ -21,18 +23,14 @@ def floor_for(squared_errors: Tensor, present: Tensor | None = None) -> Tensor:
     """
     squares = squared_errors.detach()
     mean = squares.mean(0) if present is None else (squares * present[:, None]).sum(0) / present.sum()
-    return (0.8 * mean.sqrt()).clamp(FINEST_SCALE, 1)
+    return (FLOOR_SHARE * mean.sqrt()).clamp(FINEST_SCALE, 1)
 
 
-def surprise(squared_error: Tensor, variance: Tensor) -> Tensor:
-    """The negative log-likelihood of each value, up to a constant."""
-    nu = DEGREES_OF_FREEDOM
-    return (nu + 1) / 2 * torch.log1p(squared_error / (nu * variance)) + variance.log() / 2
+def negative_log_likelihood(squared_error: Tensor, variance: Tensor) -> Tensor:
+    return student_t.negative_log_likelihood(squared_error, DEGREES_OF_FREEDOM, variance)
 
 
-def balanced_mean(
-    surprise: Tensor, variance: Tensor, power: float = 1.0, present: Tensor | None = None
-) -> Tensor:
+def balanced_mean(nll: Tensor, variance: Tensor, power: float = 1.0, present: Tensor | None = None) -> Tensor:
     """The β-NLL of Seitzer et al. (2022): weighs each term by its scale, to that power.
 
     Under the plain likelihood a network calls what is hard to predict noise, and stops learning it.
@@ -41,4 +39,4 @@ def balanced_mean(
     weight = variance.detach() ** (power / 2)
     if present is not None:
         weight = weight * present[:, None]
-    return (surprise * weight).sum() / weight.sum()
+    return (nll * weight).sum() / weight.sum()

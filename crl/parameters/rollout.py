@@ -8,7 +8,7 @@ import torch
 from crl.parameters.network import Network
 from crl.parameters.scaling import Scaling
 from crl.parameters.transitions import Sizes
-from crl.trajectories import Floats, as_floats, check_integer
+from crl.validation import Floats, as_floats, check_integer
 
 
 class Start(NamedTuple):

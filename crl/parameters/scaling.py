@@ -9,7 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from crl.parameters.transitions import Transitions
-from crl.trajectories import Floats
+from crl.storage.encoding import Tree
+from crl.validation import Floats
 
 _MOST_STEPS_TO_FIT = 40_000
 # In units of a variable's spread. What is left below this is rounding, and is not blown up.
@@ -41,6 +42,13 @@ class Standard:
         varies = spread > 1e-13 * np.abs(center)
         return cls(center, np.where(varies, spread, np.where(center == 0, 1, np.abs(center))))
 
+    def to_tree(self) -> Tree:
+        return {"center": self.center, "spread": self.spread}
+
+    @classmethod
+    def from_tree(cls, tree: Tree) -> "Standard":
+        return cls(tree["center"], tree["spread"])
+
     def __call__(self, values: Floats) -> Floats:
         return (values - self.center) / self.spread
 
@@ -71,6 +79,25 @@ class Scaling:
         unit = np.sqrt(np.mean(residual**2, 0)).clip(_LEAST_RESIDUAL) * spread
         unit *= np.any(change, 0)  # A variable that never changes stays exactly as it is in a rollout.
         return cls(lag, standard, Standard.of(as_differences(drives)), inertia * spread[:, None], unit)
+
+    def to_tree(self) -> Tree:
+        return {
+            "lag": self.lag,
+            "states": self.states.to_tree(),
+            "inputs": self.inputs.to_tree(),
+            "inertia": self.inertia,
+            "unit": self.unit,
+        }
+
+    @classmethod
+    def from_tree(cls, tree: Tree) -> "Scaling":
+        return cls(
+            tree["lag"],
+            Standard.from_tree(tree["states"]),
+            Standard.from_tree(tree["inputs"]),
+            tree["inertia"],
+            tree["unit"],
+        )
 
     def read(self, past: Floats, drives: Floats) -> tuple[torch.Tensor, torch.Tensor, Floats]:
         """Returns the networks' states and inputs, and the change that inertia gives."""

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from crl.storage.encoding import Tree
+
 _STEPS_PER_CHUNK = 8192
 
 
@@ -26,6 +28,19 @@ class Sizes(NamedTuple):
     def known(self) -> int:
         """The numbers that a step reads, besides the parameters."""
         return (self.outputs + self.inputs) * self.lag
+
+    def to_tree(self) -> Tree:
+        return {
+            "tokens": self.tokens,
+            "features": self.features,
+            "lag": self.lag,
+            "inputs": self.inputs,
+            "params": self.params,
+        }
+
+    @classmethod
+    def from_tree(cls, tree: Tree) -> "Sizes":
+        return cls(tree["tokens"], tree["features"], tree["lag"], tree["inputs"], tree["params"])
 
 
 @dataclass(frozen=True, eq=False)

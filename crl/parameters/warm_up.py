@@ -17,50 +17,58 @@ from crl.parameters.sampler import Sampler
 from crl.parameters.transitions import Transitions
 from crl.training import Figures, Trainer, constant
 
-BATCH = 640
+BATCH = 640  # Steps. A posterior pools many of one recording, and a batch needs several recordings.
+_RATE = 3e-3
+# The bilinear fit has few weights, so it takes a high rate, and is cheap enough to try several times.
 _ATTEMPTS, _BILINEAR_STEPS, _BILINEAR_RATE = 4, 300, 7e-3
-_RATE, _LINEAR_STEPS, _SHORTEST = 3e-3, 600, 1000
-# Errors below this no longer prolong the search. A direction is idle if, under this much noise, the data
-# would remove less than a tenth of its prior variance.
-_NEGLIGIBLE, _MOST_LEFT = 0.1, 0.9
-_HARD, _PROGRESS = 0.2, 0.95
-_FLOOR_RATE = 0.02
-_MOST_STEPS_TO_SURVEY = 40_000
+_LINEAR_STEPS = 600  # At most. The phase only has to settle each slope's sign.
+_LEAST_SHARPENING_STEPS = 1000  # Recentring moves a little each step, however short the search was.
+_NEGLIGIBLE_ERROR = 0.1  # Errors below this no longer prolong the search.
+# A direction is idle if, under that much noise, the data would leave this share of its prior variance.
+_IDLE_VARIANCE = 0.9
+# The search persists if this much error is left, and exploring brought it under that share of what it was.
+_LARGE_ERROR, _PROGRESS = 0.2, 0.95
+_FLOOR_RATE = 0.02  # The floor follows about 50 batches, since a rare event is missing from most.
+_SHARPENING_POWER = 0.5  # Of the β-NLL. Nearer to the plain likelihood, the precise steps count for more.
+_LEAST_SCORES, _LEAST_IMPROVEMENT = 6, 0.05  # Fewer scores, or a smaller fall in log error, may be noise.
+_MOST_STEPS_TO_SURVEY = 40_000  # Their slopes are all held in memory at once.
 
 
 def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Trainer, max_steps: int) -> int:
     """Returns the number of steps that it took, which is a measure of how hard the system is."""
     job, recentring = trainer.job, Recentring(encoder)
-    sampler = Sampler(train, job.share(BATCH))
+    sampler = Sampler(train, job.ranks.share(BATCH))
 
-    def loss(_: None, bend: str = "all", sharpening: bool = False) -> Tensor:
+    def loss(_: None, nonlinear: str = "all", sharpening: bool = False) -> Tensor:
         # Any earlier, recentring would shrink the slopes that have yet to find their parameter.
         if sharpening:
             recentring.apply()
         batch = sampler.draw()
-        evidence = encoder(batch, bend)
+        evidence = encoder(batch, nonlinear)
         with torch.no_grad():  # As in expectation-maximisation, the posterior is held fixed.
             posterior = pool(evidence, batch, reweightings=1)
         squares = expected_error(evidence, posterior, batch)
         if sharpening:
-            recentring.moments.copy_(job.mean(moments(posterior)))
-        encoder.floor.lerp_(job.mean(likelihood.floor_for(squares, batch.present)), _FLOOR_RATE)
-        surprise = likelihood.surprise(squares, evidence.variance)
-        return likelihood.balanced_mean(surprise, evidence.variance, 0.5 if sharpening else 1, batch.present)
+            recentring.moments.copy_(job.ranks.mean(moments(posterior)))
+        encoder.floor.lerp_(job.ranks.mean(likelihood.floor_for(squares, batch.present)), _FLOOR_RATE)
+        nll = likelihood.negative_log_likelihood(squares, evidence.variance)
+        return likelihood.balanced_mean(
+            nll, evidence.variance, _SHARPENING_POWER if sharpening else 1, batch.present
+        )
 
-    def evaluate(bend: str = "all", by_error: bool = False) -> Figures:
-        evidence = encoder(held, bend)
+    def evaluate(nonlinear: str = "all", by_error: bool = False) -> Figures:
+        evidence = encoder(held, nonlinear)
         posterior = pool(evidence, held, reweightings=1)
         squares = expected_error(evidence, posterior, held)
-        bound = likelihood.surprise(squares, evidence.variance).mean()
+        bound = likelihood.negative_log_likelihood(squares, evidence.variance).mean()
         bound += posterior.divergence() * held.n_recordings / squares.numel()
         error = squares.mean().item()
-        return {"error": error, "score": math.log(error + _NEGLIGIBLE**2) if by_error else bound.item()}
+        return {"error": error, "score": math.log(error + _NEGLIGIBLE_ERROR**2) if by_error else bound.item()}
 
     sharpen = partial(loss, sharpening=True)
 
-    def search(phase: str, bend: str, steps: int, **options: Any) -> int:
-        fit, score = partial(loss, bend=bend), partial(evaluate, bend, by_error=True)
+    def search(phase: str, nonlinear: str, steps: int, **options: Any) -> int:
+        fit, score = partial(loss, nonlinear=nonlinear), partial(evaluate, nonlinear, by_error=True)
         return trainer.run(phase, encoder, fit, score, steps=min(steps, max_steps), **options)
 
     # A slope that is linear in the state cannot take a different sign in each region of it. Starting there
@@ -69,7 +77,7 @@ def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Tr
     attempts = []
     for _ in range(_ATTEMPTS):
         encoder.reset_linear_part()
-        encoder.floor.fill_(0.8)
+        encoder.floor.fill_(likelihood.FLOOR_SHARE)  # Of the error of an untrained encoder, which is 1.
         search("bilinear", "nothing", _BILINEAR_STEPS, rate=_BILINEAR_RATE)
         with torch.no_grad():
             attempts.append((evaluate("nothing")["error"], copy.deepcopy(encoder.state_dict())))
@@ -80,16 +88,18 @@ def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Tr
     before = torch.no_grad()(evaluate)()["error"]
     explored = search("explore", "all", max_steps, **until_stalled)
     # Rare events are learnt in spurts, with plateaus between them. Mere noise gives no first spurt.
-    if _HARD < torch.no_grad()(evaluate)()["error"] < _PROGRESS * before:
+    if _LARGE_ERROR < torch.no_grad()(evaluate)()["error"] < _PROGRESS * before:
         explored += search("persist", "all", max_steps, rate=_RATE, schedule=constant)
-    steps = max(explored // 2, min(_SHORTEST, max_steps))
-    trainer.run("sharpen", encoder, sharpen, evaluate, steps=steps, rate=_RATE, memory=recentring)
+    steps = max(explored // 2, min(_LEAST_SHARPENING_STEPS, max_steps))
+    trainer.run("sharpen", encoder, sharpen, evaluate, steps=steps, rate=_RATE, loss_state=recentring)
 
     survey = train.select(torch.arange(max(2, int((train.starts < _MOST_STEPS_TO_SURVEY).sum()))))
     recentring.reset()
     _drop_idle_parameters(encoder, survey)
     if encoder.used.any() and not encoder.used.all():
-        trainer.run("refit", encoder, sharpen, evaluate, steps=steps // 2, rate=_RATE / 2, memory=recentring)
+        trainer.run(
+            "refit", encoder, sharpen, evaluate, steps=steps // 2, rate=_RATE / 2, loss_state=recentring
+        )
     _align(encoder, survey)
     return explored + steps
 
@@ -97,18 +107,18 @@ def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Tr
 def _stalled(scores: Sequence[float]) -> bool:
     """Whether the second half of the phase lowered the held-out error by less than 5%."""
     split = len(scores) // 2
-    return len(scores) >= 6 and min(scores[split:]) > min(scores[:split]) - 0.05
+    return len(scores) >= _LEAST_SCORES and min(scores[split:]) > min(scores[:split]) - _LEAST_IMPROVEMENT
 
 
 @torch.no_grad()
 def _drop_idle_parameters(encoder: Encoder, survey: Transitions) -> None:
     evidence = encoder(survey)
-    evidence = evidence._replace(variance=evidence.variance.clamp(min=_NEGLIGIBLE**2))
+    evidence = evidence._replace(variance=evidence.variance.clamp(min=_NEGLIGIBLE_ERROR**2))
     covariance = pool(evidence, survey).covariance.mean(0)
     if covariance.isfinite().all():
         left, directions = torch.linalg.eigh(covariance)
         encoder.remix(directions.T)
-        encoder.used.copy_(left < _MOST_LEFT)
+        encoder.used.copy_(left < _IDLE_VARIANCE)
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from crl.metrics import correlation_matrix
 from crl.reproduce.mechanisms import ESTIMATORS
 from crl.reproduce.real import PrincipalComponents, coarsen
 from crl.reproduce.runner import Experiment, Figures
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 _STEADY = {
     "walk": ("16_15", "16_16", "16_21", "16_22", "16_47", "16_58", "35_01"),

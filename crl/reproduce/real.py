@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.decomposition import PCA
 
-from crl.mechanisms.diagnosis import find_centroids
+from crl.mechanisms.assessment import find_centroids
 from crl.mechanisms.front import Units
 from crl.mechanisms.mixing import by_centroid_window
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 
 def coarsen(values: Floats, step: int) -> Floats:

@@ -13,8 +13,8 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from crl.atomic import replacing
-from crl.locking import locked
+from crl.storage.atomic import replacing
+from crl.storage.locking import locked
 
 Case = dict[str, Any]
 Figures = dict[str, float]

@@ -12,7 +12,7 @@ from crl.metrics import correlation_matrix
 from crl.reproduce.mechanisms import ESTIMATORS
 from crl.reproduce.real import PrincipalComponents, coarsen
 from crl.reproduce.runner import Experiment, Figures
-from crl.trajectories import Floats
+from crl.validation import Floats
 
 _FILE, _TURNS = "uavdt/M0701_gt_whole.txt", (56, 57, 63, 73, 81)
 _DIRECTIONS = ["right", "down", "left", "up"]

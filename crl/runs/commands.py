@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from crl import models
 from crl.io import Dataset
 from crl.io.dataset import load as read
 from crl.io.formats import find_files
@@ -24,7 +25,7 @@ from crl.runs import folder, mixing, parameters, resuming, settings
 from crl.runs.answer import Answer
 from crl.runs.page import REPEAT
 from crl.runs.tables import write_table
-from crl.saving import archive, models
+from crl.storage import archive
 from crl.training import check_device
 
 _MOST_VARIABLES, _MOST_PARAMETERS, _MOST_REGIMES, _USUAL_LATENTS = 256, 64, 64, 8

@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from crl.atomic import real
-from crl.locking import locked
+from crl import models
 from crl.runs import settings
 from crl.runs.outputs import Outputs
 from crl.runs.page import is_report
-from crl.saving import archive, models
+from crl.storage import archive
+from crl.storage.atomic import real
+from crl.storage.locking import locked
 
 SETTINGS, CHECKPOINT, REPORT, MODEL = "run.json", "checkpoint.safetensors", "report.html", archive.MODEL_FILE
 PARAMETERS, MIXING = "parameters.csv", "mixing.csv"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from crl.atomic import companion, replacing, replacing_together
+from crl.storage.atomic import companion, replacing, replacing_together
 
 
 class Outputs:

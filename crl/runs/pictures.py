@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from crl.locking import locked
 from crl.runs.outputs import Outputs
+from crl.storage.locking import locked
 
 _NAMES = ("parameters.png", "graph.png", "interventions.png", "training.png")
 

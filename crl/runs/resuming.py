@@ -12,7 +12,7 @@ from crl.io import Dataset
 from crl.runs.answer import Answer
 from crl.runs.folder import Folder
 from crl.runs.settings import Settings
-from crl.saving import archive
+from crl.storage import archive
 
 _ROUNDING = 1e-3  # Another machine gives a table that agrees to this.
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from crl.io.trials import Layout
-from crl.saving import archive
-from crl.trajectories import check_integer, check_positive
+from crl.storage import archive
+from crl.validation import check_integer, check_positive
 
 _FIELDS = {"version", "command", "layout", "active"}
 _SEALS = {"problem", "model", "sha256"}  # A file of version 1 has all of them, or none.

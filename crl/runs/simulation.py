@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from crl.atomic import real
-from crl.locking import locked
 from crl.runs.outputs import Outputs
+from crl.storage.atomic import real
+from crl.storage.locking import locked
 from crl.systems import SYSTEMS, SparseProcess, mixing_path, simulate
 
 _TABLES, _ARRAYS = (".csv", ".tsv", ".xlsx", ".parquet"), (".npz", ".npy", ".h5", ".hdf5", ".mat")

@@ -4,7 +4,7 @@ import numpy as np
 
 from crl.systems import bounce, dual_particle, local_particle, motor, oscillator, predator_prey, springs
 from crl.systems.simulation import Simulation
-from crl.trajectories import check_integer
+from crl.validation import check_integer
 
 _MODULES = {
     "dual_particle": dual_particle,

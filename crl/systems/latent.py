@@ -7,7 +7,7 @@ from scipy.stats import ortho_group
 
 from crl.systems.regimes import Process, Sample
 from crl.systems.simulation import Floats
-from crl.trajectories import check_integer
+from crl.validation import check_integer
 
 _NOISE, _CHANGE, _SLOPE = 0.1, 0.5, 0.2
 _SETTLING_STEPS = 50

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from crl.systems.simulation import Bools, Floats
-from crl.trajectories import as_floats, check_integer
+from crl.validation import as_floats, check_integer
 
 PATHS = ("linear", "bumps", "oscillating")
 

@@ -78,7 +78,7 @@ def test_a_fit_repeats_in_any_units_and_leaves_the_caller_alone(model):
 
 def test_columns_of_rounding_noise_are_ignored(model):
     noisy = np.concatenate([X, 1e-14 * X[::-1, :, :1], 5 + 0 * X[..., :1]], 2)
-    assert not quick().fit(noisy, REGIMES)._prepare.front.units.factor[4:].any()
+    assert not quick().fit(noisy, REGIMES)._preparation.preprocessor.units.factor[4:].any()
 
 
 @pytest.mark.parametrize(

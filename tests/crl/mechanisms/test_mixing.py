@@ -67,8 +67,8 @@ def exact_experts(path, seed, latents=3, shifts=1.0, scales=0.0):
     mean, spread = (np.einsum("rtik,tk->rti", part, path) for part in (shift, log_scale))
     target = mean + np.exp(spread) * rng.standard_t(8, mean.shape)
     forecasts = mixing.Forecasts(target, target, target[..., 0] * 0, target, shift, log_scale)
-    places, paces = (mixing.Centroids(np.zeros((path.shape[1], n)), np.eye(n)) for n in (latents, 1))
-    return mixing.by_experts(forecasts, places, paces, 0)
+    places, step_sizes = (mixing.Centroids(np.zeros((path.shape[1], n)), np.eye(n)) for n in (latents, 1))
+    return mixing.by_experts(forecasts, places, step_sizes, 0)
 
 
 def test_error_bars_cover_the_truth():
@@ -102,10 +102,10 @@ def test_centroids_recover_a_path_without_noise():
     np.testing.assert_allclose(mixing.by_centroids(latents, centroids)[0], path, atol=3e-3)
 
 
-def test_memory_is_the_integrated_autocorrelation():
+def test_the_autocorrelation_time_counts_repeated_steps():
     white = np.random.default_rng(0).normal(size=(4, 3000, 2))
-    assert mixing.memory(white) == pytest.approx(1, abs=0.05)
-    assert mixing.memory(np.repeat(white, 5, 1)) == pytest.approx(5, rel=0.1)
+    assert mixing.autocorrelation_time(white) == pytest.approx(1, abs=0.05)
+    assert mixing.autocorrelation_time(np.repeat(white, 5, 1)) == pytest.approx(5, rel=0.1)
 
 
 def test_switching_agrees_with_enumeration():

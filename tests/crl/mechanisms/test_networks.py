@@ -3,10 +3,10 @@ import pytest
 import torch
 from scipy.stats import t as student
 
-from crl.mechanisms.experts import FREEDOM, Prediction, Reader
-from crl.mechanisms.flow import Bend, Flow
-from crl.mechanisms.front import choose_encoder, fit_front
+from crl.mechanisms.experts import DEGREES_OF_FREEDOM, EdgeGates, Prediction
+from crl.mechanisms.flow import Flow, MonotoneSpline
 from crl.mechanisms.network import Network
+from crl.mechanisms.preprocessing import choose_encoder, fit_preprocessor
 from crl.mechanisms.windows import Batch, Windows, split, window_ends
 from crl.training import Trainer
 
@@ -27,16 +27,18 @@ def test_the_flow_cost_is_minus_its_log_determinant(seed):
     torch.testing.assert_close(flow(x)[1][0], -torch.linalg.slogdet(jacobian).logabsdet)
 
 
-def test_a_bend_rises_whatever_the_order_of_its_knots():
-    bend = shaken(Bend(50))
-    bend.knots.data.normal_(), bend.log_slopes.data.normal_(std=2)
-    assert (bend(torch.linspace(-9, 9, 400, dtype=torch.float64).repeat(50, 1))[0].diff() > 0).all()
+def test_a_spline_rises_whatever_the_order_of_its_knots():
+    spline = shaken(MonotoneSpline(50))
+    spline.knots.data.normal_(), spline.log_slopes.data.normal_(std=2)
+    assert (spline(torch.linspace(-9, 9, 400, dtype=torch.float64).repeat(50, 1))[0].diff() > 0).all()
 
 
-def test_surprise_is_students_t():
+def test_the_likelihood_is_students_t():
     target, shift, log_scale = torch.randn(3, 20, dtype=torch.float64)
-    expected = student.logpdf(0, FREEDOM) - student.logpdf(target, FREEDOM, shift, log_scale.exp())
-    np.testing.assert_allclose(Prediction(shift, log_scale).surprise(target), expected)
+    expected = student.logpdf(0, DEGREES_OF_FREEDOM) - student.logpdf(
+        target, DEGREES_OF_FREEDOM, shift, log_scale.exp()
+    )
+    np.testing.assert_allclose(Prediction(shift, log_scale).negative_log_likelihood(target), expected)
 
 
 def test_the_step_likelihood_integrates_to_one():
@@ -44,7 +46,9 @@ def test_the_step_likelihood_integrates_to_one():
 
     def density(x):
         frames = torch.stack([x, x.new_tensor(0.3)]).view(1, 2, 1, 1).repeat(1, 1, 2, 1)
-        return (student.logpdf(0, FREEDOM) - network(Batch(frames, frames[:0, 0]), "open").step).exp()
+        return (
+            student.logpdf(0, DEGREES_OF_FREEDOM) - network(Batch(frames, frames[:0, 0]), "open").step
+        ).exp()
 
     network.experts.changes.data.zero_(), network.experts.log_scale_changes.data.zero_()
     with torch.no_grad():
@@ -53,7 +57,7 @@ def test_the_step_likelihood_integrates_to_one():
 
 
 def test_the_reader_passes_exactly_its_edges_on_the_fused_kernel():
-    reader, sources = Reader(2, 3, 7), torch.randn(2, 7, 5)
+    reader, sources = EdgeGates(2, 3, 7), torch.randn(2, 7, 5)
     reader.attention.backend = "cpu"
     reader.own.data.normal_()
     read, edges, _ = reader(sources, "threshold")
@@ -106,13 +110,13 @@ def test_the_encoder_is_chosen_from_the_data():
     assert choose_encoder(flat, (3, 3), 1) == "convolutional"
 
 
-def test_only_rounded_or_projected_data_is_blurred():
+def test_only_rounded_or_projected_data_is_jittered():
     rows = np.random.default_rng(0).normal(size=(5000, 2))
 
-    def blur(rows):
-        return fit_front(rows, rows.shape[1:], 2, "invertible", Trainer(), 0).blur
+    def jitter(rows):
+        return fit_preprocessor(rows, rows.shape[1:], 2, "invertible", Trainer(), 0).jitter
 
-    assert blur(rows).max() < 1e-3
-    np.testing.assert_allclose(blur((5 * rows).round()), 0.1, rtol=0.05)
+    assert jitter(rows).max() < 1e-3
+    np.testing.assert_allclose(jitter((5 * rows).round()), 0.1, rtol=0.05)
     wide = np.repeat(rows, 10, 1) + 0.3 * np.random.default_rng(1).normal(size=(5000, 20))
-    np.testing.assert_allclose(blur(wide), 0.3 / np.sqrt(10), rtol=0.05)
+    np.testing.assert_allclose(jitter(wide), 0.3 / np.sqrt(10), rtol=0.05)

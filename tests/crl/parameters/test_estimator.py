@@ -119,7 +119,7 @@ def test_a_diverging_run_stops_and_keeps_its_last_good_weights(quick):
 @pytest.mark.parametrize("recipe", ["default", "paper"])
 def test_a_run_that_diverges_at_once_still_returns(quick, recipe):
     with (
-        mock.patch.object(likelihood, "balanced_mean", lambda surprise, *_: surprise.sum() * np.nan),
+        mock.patch.object(likelihood, "balanced_mean", lambda nll, *_: nll.sum() * np.nan),
         mock.patch("torch.nn.functional.huber_loss", lambda mean, _: mean.sum() * np.nan),
         pytest.warns(ConvergenceWarning),
     ):

@@ -9,19 +9,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crl.job import Job
 from crl.parameters.align import sparsest_remix
 from crl.parameters.encoder import Encoder, Evidence, Posterior, pool
 from crl.parameters.fitting import build_network
 from crl.parameters.lag import choose_lag
 from crl.parameters.likelihood import balanced_mean, floor_for
+from crl.parameters.pruning import Pruner
 from crl.parameters.recentring import Recentring
-from crl.parameters.recipes import _Pruner
 from crl.parameters.sampler import Sampler
 from crl.parameters.scaling import Scaling
 from crl.parameters.transitions import Sizes, Transitions
 from crl.systems import simulate
-from crl.trajectories import check_inputs
+from crl.training.job import Job
+from crl.validation import check_inputs
 
 SIZES = Sizes(tokens=3, features=2, lag=2, inputs=1, params=2)
 
@@ -97,7 +97,7 @@ def test_recentring_remixes_by_a_small_power_of_the_second_moments(variances, er
 
 
 def test_the_pruning_level_follows_the_finite_losses():
-    pruner = _Pruner(Job(), 2.0, lambda _: {})
+    pruner = Pruner(Job(), 2.0, lambda _: {})
     pruner(None, torch.tensor(torch.inf), False)
     assert not pruner.begin()
     for loss in (4, torch.nan, 8, torch.inf):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from crl.atomic import companion, real
+from crl.storage.atomic import companion, real
 
 
 @contextmanager

@@ -16,11 +16,11 @@ from typer.testing import CliRunner
 
 from crl import load
 from crl.cli import app
-from crl.locking import locked
 from crl.runs import commands, settings
 from crl.runs.page import Page
+from crl.storage.locking import locked
 
-SAMPLES = Path(__file__).parent / "saving" / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 QUICK = "--restarts 1 --max-steps 1 --lag 1"
 PARAMS = f"params alice.csv --n-params 1 {QUICK}"
 MIXING = f"mixing --regime a=alice.csv --regime b=bob.csv --on carol.csv {QUICK}"
@@ -69,7 +69,7 @@ def quick_demo(monkeypatch):
             Figure((1 + seed, 1)).savefig(folder / f"{name}.png")
         print(f"Wrote to {folder}")
 
-    monkeypatch.setattr("crl.demo.run", run)
+    monkeypatch.setattr("crl.reproduce.demo.run", run)
 
 
 @pytest.mark.parametrize(

@@ -14,18 +14,19 @@ from typer.testing import CliRunner
 
 from crl import MechanismMoE
 from crl.cli import app
-from crl.job import Job
 from crl.parameters.encoder import Encoder
+from crl.parameters.pruning import Pruner
 from crl.parameters.recentring import Recentring
-from crl.parameters.recipes import _Pruner
 from crl.parameters.transitions import Sizes
-from crl.saving import archive, journal
-from crl.step import Step
+from crl.storage import archive
+from crl.training import checkpoint as checkpoints
+from crl.training.job import Job
+from crl.training.step import Step
 
-from .fits import answers, fit
+from ..fits import answers, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-SAMPLES = Path(__file__).parent / "samples" / "version-1" / "checkpoint"
+SAMPLES = Path(__file__).parents[1] / "samples" / "version-1" / "checkpoint"
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_interrupted_again_and_again_it_reaches_the_same_bits(kind, steps, setti
             raise KeyboardInterrupt
         return take(*arguments)
 
-    monkeypatch.setattr(journal, "SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_WRITES", 0)
     monkeypatch.setattr(Step, "take", interrupted)
     for attempt in range(50):  # noqa: B007
         try:
@@ -70,7 +71,7 @@ def test_a_stored_checkpoint_resumes_to_the_result_of_the_release_that_wrote_it(
 def test_what_the_losses_of_the_parameter_model_carry_keeps_its_stored_form():
     _, stored = archive.read(SAMPLES / "parameters-memory.safetensors")
     recentring = Recentring(Encoder(Sizes(tokens=2, features=1, lag=1, inputs=0, params=2)))
-    pruner = _Pruner(Job(), 2.0, lambda _: {})
+    pruner = Pruner(Job(), 2.0, lambda _: {})
     for memory, name in ((recentring, "sharpen"), (pruner, "before pruning"), (pruner, "pruning")):
         memory.load_state_dict(stored[name])
         assert archive.fingerprint(memory.state_dict()) == archive.fingerprint(stored[name])

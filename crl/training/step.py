@@ -1,18 +1,14 @@
 """One training step: a batch, its loss and gradient, and the optimiser's move."""
 
 import math
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 
-from crl.job import Job
-from crl.soap import Soap
-
-Loss = Callable[[Any], Tensor]
-Anneal = Callable[[float], Hashable]
+from crl.training.job import Job
+from crl.training.phase import Anneal, Loss
+from crl.training.soap import Soap
 
 
 class Step:
@@ -27,7 +23,7 @@ class Step:
 
     def __init__(self, module: nn.Module, loss: Loss, anneal: Anneal | None, job: Job) -> None:
         self._module, self._anneal, self._job = module, anneal, job
-        self._loss = _across_ranks(module, loss) if job.ranks > 1 else loss
+        self._loss = job.ranks.distribute(module, loss)
         self._stage: Hashable = None
         self.reset()
 
@@ -55,12 +51,11 @@ class Step:
 
     def all_finite(self) -> bool:
         """Whether every loss and gradient since `reset` was finite, on all ranks. It waits for the device."""
-        return math.isfinite(self._job.mean(self._total).item())
+        return math.isfinite(self._job.ranks.mean(self._total).item())
 
     def _compute_gradient(self) -> None:
         try:
-            with self._job.own_draws():
-                loss = self._loss(self._stage)
+            loss = self._loss(self._stage)
             loss.backward()
             gradient = self.optimizer.collect()
         except RuntimeError:
@@ -69,19 +64,3 @@ class Step:
         norm = gradient.norm()
         self._total.add_(loss.detach()).add_(norm)
         gradient.div_(norm.clamp_(min=1))
-
-
-class _Objective(nn.Module):
-    def __init__(self, module: nn.Module, loss: Loss) -> None:
-        super().__init__()
-        self.module, self.loss = module, loss
-
-    def forward(self, stage: Hashable) -> Tensor:
-        return self.loss(stage)
-
-
-def _across_ranks(module: nn.Module, loss: Loss) -> Loss:
-    """The losses keep the buffers alike, and some phases leave a part of the module out."""
-    return DistributedDataParallel(
-        _Objective(module, loss), broadcast_buffers=False, find_unused_parameters=True
-    )

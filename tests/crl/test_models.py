@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import crl
 from crl.cli import app
-from crl.saving import archive
+from crl.storage import archive
 
 from .fits import answers, fit
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from crl.soap import Soap
 from crl.training import Trainer, constant
+from crl.training.soap import Soap
 
 
 def test_soap_solves_a_badly_conditioned_regression_where_adam_cannot():

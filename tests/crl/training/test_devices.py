@@ -5,10 +5,10 @@ from sklearn.base import clone
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from crl import MechanismMoE, ParameterVAE, capture
-from crl.job import Job
-from crl.step import Step
-from crl.training import Trainer, check_device, isolated
+from crl import MechanismMoE, ParameterVAE
+from crl.training import Trainer, capture, check_device, isolated
+from crl.training.job import Job
+from crl.training.step import Step
 
 X = np.random.default_rng(0).normal(size=(8, 30, 4))
 REGIMES = [0, 1] * 4
@@ -48,7 +48,7 @@ def test_the_gpu_captures_every_phase_and_replays_what_it_would_compute(model, a
         if not isinstance(step, Step) or (function, rest) not in graphs._replays:
             return run(graphs, function, *rest)
         with torch.random.fork_rng([torch.cuda.current_device()]):
-            kept = [(x, x.clone()) for x in (*step._module.state_dict().values(), *carried(memories[-1]))]
+            kept = [(x, x.clone()) for x in (*step._module.state_dict().values(), *carried(loss_states[-1]))]
             function(*rest)
             eager = step.optimizer._buffer.clone()
             for x, before in kept:
@@ -58,19 +58,19 @@ def test_the_gpu_captures_every_phase_and_replays_what_it_would_compute(model, a
         assert (step.optimizer._buffer - eager).norm() <= 1e-4 * eager.norm()
         return compared.add(step)
 
-    def carried(memory):
-        tree = memory.state_dict() if memory else {}
+    def carried(loss_state):
+        tree = loss_state.state_dict() if loss_state else {}
         return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
 
     def run_phase(trainer, *rest, **options):
-        memories.append(options.get("memory"))
+        loss_states.append(options.get("loss_state"))
         return phase(trainer, *rest, **options | {"steps": 10})
 
-    phase, memories = Trainer.run, []
+    phase, loss_states = Trainer.run, []
     monkeypatch.setattr(Trainer, "run", run_phase)
     monkeypatch.setattr(capture.Graphs, "run", both_ways)
     clone(model).set_params(device="cuda").fit(*arguments)
-    assert len(compared) == len(memories) > 0
+    assert len(compared) == len(loss_states) > 0
 
 
 def regress(captured, spoil=lambda x: x):

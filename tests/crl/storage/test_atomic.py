@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from crl.atomic import replacing, replacing_together
-from crl.locking import locked
+from crl.storage.atomic import replacing, replacing_together
+from crl.storage.locking import locked
 
 
 def contents(folder):
@@ -70,8 +70,8 @@ def test_a_lock_covers_one_file_by_any_name_and_leaves_nothing(tmp_path):
 def test_a_killed_writer_leaves_no_obstacle(tmp_path):
     program = """
 import os, pathlib, sys
-from crl.atomic import replacing
-from crl.locking import locked
+from crl.storage.atomic import replacing
+from crl.storage.locking import locked
 with locked([path := pathlib.Path(sys.argv[1])]), replacing(path) as draft:
     draft.write_text("half")
     os._exit(9)

@@ -9,11 +9,11 @@ import torch
 from sklearn.base import clone
 from torch import nn
 
-from crl import MechanismMoE, ParameterVAE, capture
-from crl.job import Job
-from crl.parameters import align, diagnosis, warm_up
-from crl.step import Step
-from crl.training import Trainer
+from crl import MechanismMoE, ParameterVAE
+from crl.parameters import align, assessment, warm_up
+from crl.training import Trainer, capture
+from crl.training.job import Job
+from crl.training.step import Step
 
 from .recorders import TapeRecorder, Watch
 
@@ -49,7 +49,7 @@ def quick(monkeypatch):
     monkeypatch.setattr(capture, "_WARM_UP_CALLS", 1)
     monkeypatch.setattr(warm_up, "_ATTEMPTS", 1)
     monkeypatch.setattr(align, "_STEPS", 1)
-    monkeypatch.setattr(diagnosis, "_start_dependence", lambda _, params: np.zeros(params.shape[1]))
+    monkeypatch.setattr(assessment, "_start_dependence", lambda _, params: np.zeros(params.shape[1]))
 
 
 def weights_after_each_phase(model, arguments, monkeypatch):

@@ -1,8 +1,6 @@
 """A tree of plain values and arrays in one safetensors file. docs/recordings.md describes the format."""
 
-import hashlib
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -10,10 +8,11 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
-import torch
 
-from crl.atomic import real, replacing
-from crl.locking import locked
+from crl.storage.atomic import real, replacing
+from crl.storage.encoding import decode, encode, sha256
+from crl.storage.locking import locked
+from crl.storage.migrations import upgrade
 
 VERSION = 1
 MODEL_FILE = "model.safetensors"  # In a run's folder.
@@ -32,13 +31,13 @@ def write(path: Path, kind: str, tree: Any) -> None:
 
 def serialise(kind: str, tree: Any) -> bytes:
     arrays: dict[str, np.ndarray] = {}
-    text = json.dumps(_encode(tree, "", arrays), allow_nan=False)
+    text = json.dumps(encode(tree, "", arrays), allow_nan=False)
     metadata = {"format": "crl", "version": str(VERSION), "kind": kind, "json": text}
-    return safetensors.numpy.save(arrays, {**metadata, "sha256": _digest(text, arrays)})
+    return safetensors.numpy.save(arrays, {**metadata, "sha256": sha256(text, arrays)})
 
 
 def read(path: Path) -> tuple[str, Any]:
-    """Returns the kind and the tree, whose tensors are on the CPU."""
+    """Returns the kind and the tree, in the current version. Its tensors are on the CPU."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     try:
@@ -46,9 +45,10 @@ def read(path: Path) -> tuple[str, Any]:
             metadata, arrays = file.metadata() or {}, {}
             if metadata.get("format") == "crl" and (version := int(metadata["version"])) <= VERSION:
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                if metadata["sha256"] != _digest(metadata["json"], arrays):
+                if metadata["sha256"] != sha256(metadata["json"], arrays):
                     raise ValueError("its checksum does not match")
-                return metadata["kind"], _decode(json.loads(metadata["json"]), arrays)
+                kind, tree = metadata["kind"], decode(json.loads(metadata["json"]), arrays)
+                return kind, upgrade(kind, tree, version, VERSION)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise damaged(path, error) from None
     if metadata.get("format") != "crl":
@@ -96,42 +96,4 @@ def newer(path: Path, version: int) -> ValueError:
 
 def fingerprint(tree: Any) -> str:
     arrays: dict[str, np.ndarray] = {}
-    return _digest(json.dumps(_encode(tree, "", arrays)), arrays)
-
-
-def _digest(text: str, arrays: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(text.encode())
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name}{array.dtype.str}{array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
-
-
-def _encode(value: Any, place: str, arrays: dict[str, np.ndarray]) -> Any:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        is_tensor = isinstance(value, torch.Tensor)
-        arrays[place] = np.asarray(
-            value.numpy(force=True) if isinstance(value, torch.Tensor) else value, order="C"
-        )
-        return {"$tensor" if is_tensor else "$array": place}
-    if isinstance(value, dict):
-        return {key: _encode(part, f"{place}/{key}", arrays) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [_encode(part, f"{place}/{n}", arrays) for n, part in enumerate(value)]
-    value = value.item() if isinstance(value, np.generic) else value
-    return {"$float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _decode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
-    match value:
-        case {"$array": name}:
-            return arrays[name].copy()
-        case {"$tensor": name}:
-            return torch.from_numpy(arrays[name].copy())
-        case {"$float": text}:
-            return float(text)
-        case dict():
-            return {key: _decode(part, arrays) for key, part in value.items()}
-        case list():
-            return [_decode(part, arrays) for part in value]
-    return value
+    return sha256(json.dumps(encode(tree, "", arrays)), arrays)

@@ -1,8 +1,7 @@
 """Checks the trajectories that users pass to an estimator."""
 
 import sys
-from collections.abc import Iterable, Sequence
-from numbers import Integral, Real
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -95,22 +94,3 @@ def check_groups(groups: Any, n_trajectories: int) -> NDArray[np.intp]:
     if numbers.min() < 0:
         raise ValueError(f"groups[{numbers.argmin()}] is missing. Give every trajectory a label.")
     return numbers
-
-
-def check_integer(name: str, value: Any, *, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}.")
-    if int(value) < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
-    return int(value)
-
-
-def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
-    if not isinstance(value, str) or value not in list(choices):
-        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}.")
-
-
-def check_positive(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < np.inf:
-        raise ValueError(f"{name} must be a positive number, got {value!r}.")
-    return float(value)

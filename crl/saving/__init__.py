@@ -1,1 +1,0 @@
-"""The one way to save: models and checkpoints, as safetensors with a JSON description."""

@@ -1,0 +1,1 @@
+"""Versioned archives of plain trees, atomic writes and locks. It knows no model."""
