@@ -1,0 +1,43 @@
+"""A pickle names each class by its module, so a move or a new name can break what users have stored."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import crl
+
+from . import cases
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """What a new process made of the samples, which release 0.1.0 wrote."""
+    folder = tmp_path_factory.mktemp("pickles")
+    command = [sys.executable, cases.__file__, "read", SAMPLES, folder / "outputs.npz"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+def assert_as_stored(name, found):
+    """Another processor rounds differently."""
+    with np.load(SAMPLES / "outputs.npz") as stored:
+        np.testing.assert_allclose(found, stored[name], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", cases.NAMES)
+def test_a_released_pickle_gives_its_outputs_in_a_new_process(name, folder):
+    with np.load(folder / "outputs.npz") as found:
+        assert_as_stored(name, found[name])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", [*cases.PARAMETERS, *cases.FRAMES])
+def test_a_pickled_estimator_can_be_saved_as_an_archive(name, folder):
+    assert_as_stored(name, cases.outputs(name, crl.load(folder / f"{name}.safetensors")))
