@@ -21,10 +21,9 @@ def demo(
     """Simulate a system, find its parameters, print the score and write four pictures."""
     with plain_errors():
         from crl.reproduce.demo import run
-        from crl.runs.pictures import drawing
+        from crl.runs import pictures
 
-        with drawing(output) as folder:
-            run(folder, seed, device)
+        say(pictures.write(output, lambda: run(seed, device)))
 
 
 def simulate(

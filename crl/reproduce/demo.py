@@ -1,11 +1,11 @@
 """`crl demo`: simulate, fit, score and draw."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from matplotlib import pyplot
+from matplotlib.figure import Figure
 
 from crl import plots
 from crl.parameters.estimator import ParameterVAE
@@ -28,8 +28,8 @@ def estimator(seed: int, device: str) -> ParameterVAE:
     return ParameterVAE(3, seed=seed, device=device, **_SETTINGS)
 
 
-def run(folder: Path, seed: int, device: str | None) -> None:
-    """Without a `device`, it takes the GPU if there is one."""
+def run(seed: int, device: str | None) -> dict[str, Figure]:
+    """Returns the pictures by their file names. Without a `device`, it takes the GPU if there is one."""
     chosen = check_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     print(f"{_STORY}\nTraining on {chosen}.", flush=True)
     train, test = simulations(seed)
@@ -51,8 +51,7 @@ def run(folder: Path, seed: int, device: str | None) -> None:
         "interventions": plots.plot_interventions(model, [[2.0, -1.0, 0.5, 1.5]], 23, names=tokens),
         "training": plots.plot_training(model),
     }
-    for name, axes in pictures.items():
-        figure = np.ravel(axes)[0].figure
-        figure.savefig(folder / f"{name}.png", dpi=110)
-        pyplot.close(figure)
-    print(f"Wrote {', '.join(f'{name}.png' for name in pictures)} to {folder}")
+    figures = {f"{name}.png": np.ravel(axes)[0].figure for name, axes in pictures.items()}
+    for figure in figures.values():
+        pyplot.close(figure)  # It can still be saved, and pyplot no longer keeps it alive.
+    return figures

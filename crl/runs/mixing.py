@@ -11,12 +11,14 @@ from crl.io import Dataset
 from crl.io.sampling import Piece
 from crl.mechanisms.estimator import MechanismMoE
 from crl.runs.answer import Answer
+from crl.runs.figures import Picture, new_figure, short, to_picture
 from crl.runs.folder import MIXING
-from crl.runs.page import Page, new_figure, short
+from crl.runs.page import Page
 
 _DESCRIBED, _DRAWN, _MOST_CHANGES = 30, 12, 5
 _LEADING = 0.6  # A regime takes the lead at this weight, so that a wobble about a half is no change.
 _MUCH_OUTSIDE = 0.2
+_MOST_LATENTS_DRAWN, _MOST_REGIMES_DRAWN = 12, 8  # Larger graphs cannot be read on a page.
 
 
 def header(regimes: list[str]) -> list[str]:
@@ -27,7 +29,7 @@ def answer(model: MechanismMoE, data: Dataset, regimes: list[str]) -> Answer:
     table = pd.concat([_follow(model, piece, len(data.columns), regimes) for piece in data._pieces])
     unit = "s" if data.rate else "rows"
     recordings = list(table.groupby("recording", sort=False))
-    findings = [f"{name}: {_story(rows, regimes, unit)}" for name, rows in recordings[:_DESCRIBED]]
+    findings = [f"{name}: {_describe_path(rows, regimes, unit)}" for name, rows in recordings[:_DESCRIBED]]
     doubts = model._diagnosis.warnings
     if (outside := table["outside"].mean()) > _MUCH_OUTSIDE:
         doubts.append(
@@ -37,19 +39,17 @@ def answer(model: MechanismMoE, data: Dataset, regimes: list[str]) -> Answer:
         " ".join(doubts) or "The regimes can be told apart, and most frames resemble a mixture of them."
     )
 
-    page = Page("How the recordings drift between regimes")
-    page.heading("The answer")
-    page.verdict(headline, not doubts)
-    page.items(findings)
-    page.paragraph(f"{MIXING} has the weights of every frame of every recording. They sum to 1.")
-    for name, rows in recordings[:_DRAWN]:
-        _draw(page, str(name), rows, regimes, unit)
-    _explain_trust(page, model)
-    if model.graphs().shape[1] <= 12 and len(model.regimes_) <= 8:
-        count, latents, sources = model.graphs().shape
-        figure = new_figure(3 + 0.25 * sources, 0.6 + count * (0.5 + 0.22 * latents))
-        plots.plot_regime_graphs(model, figure.subplots(count, sharex=True))
-        page.figure(figure, "How the model's own variables depend on their past. Rings mark what differs.")
+    page = Page(
+        "mixing.html",
+        headline=headline,
+        trusted=not doubts,
+        findings=findings,
+        table_file=MIXING,
+        paths=[(name, _draw_path(rows, regimes, unit)) for name, rows in recordings[:_DRAWN]],
+        diagnosis=model._diagnosis,
+        held_out_loss=_held_out_loss(model),
+        graphs=_draw_graphs(model),
+    )
     return Answer(MIXING, table, page, [headline, *findings])
 
 
@@ -68,7 +68,7 @@ def _follow(model: MechanismMoE, piece: Piece, columns: int, regimes: list[str])
     return pd.DataFrame(dict(zip(header(regimes), cells, strict=True)))
 
 
-def _story(rows: pd.DataFrame, regimes: list[str], unit: str) -> str:
+def _describe_path(rows: pd.DataFrame, regimes: list[str], unit: str) -> str:
     inside = rows[~rows["outside"]]
     if len(inside) < 0.1 * len(rows):
         return "nearly all of it is unlike the regimes, so its weights mean little."
@@ -96,7 +96,7 @@ def _changes(weights: np.ndarray, times: np.ndarray) -> Iterator[tuple[int, floa
             yield leader, times[since[row]]
 
 
-def _draw(page: Page, name: str, rows: pd.DataFrame, regimes: list[str], unit: str) -> None:
+def _draw_path(rows: pd.DataFrame, regimes: list[str], unit: str) -> Picture:
     figure, labels = new_figure(9, 2.6), list(map(short, regimes))
     widths = [2, 1] if len(regimes) > 2 else [1]
     axes = figure.subplots(1, len(widths), width_ratios=widths, squeeze=False)[0]
@@ -105,35 +105,21 @@ def _draw(page: Page, name: str, rows: pd.DataFrame, regimes: list[str], unit: s
     axes[0].set(xlabel=f"time ({unit})")
     if len(regimes) > 2:
         plots.plot_simplex(weights, labels, axes[1])
-    page.figure(figure, f"{name}. Bands are 95% intervals. Grey frames are unlike any mixture.")
+    return to_picture(figure)
 
 
-def _explain_trust(page: Page, model: MechanismMoE) -> None:
-    page.heading("How far to trust it")
-    page.items(model._diagnosis.verdict.splitlines()[:-1])
-    page.paragraph(
-        "The bands treat the fitted model as exact, so the true uncertainty is larger. The best of several "
-        "starts was kept. To see how much depends on that, run again with another --seed."
-    )
-    diagnosis, scores = model._diagnosis, model.history_.get("score", pd.Series([np.nan]))
-    page.table(
-        ["figure", "value", "meaning"],
-        [
-            [
-                "Held-out loss",
-                f"{scores.iloc[-1]:.3g}",
-                "Nats a step. Between runs on the same data, lower is better",
-            ],
-            ["σ_min", f"{diagnosis.sigma_min:.2g}", "How far apart the regimes' average states lie"],
-            [
-                "Effective SNR",
-                f"{diagnosis.effective_snr:.2g}",
-                "That distance against the scatter of one frame",
-            ],
-            [
-                "Rank condition",
-                "holds" if diagnosis.rank_condition else "fails",
-                "Whether average states alone identify a mixture. The weights above also use the dynamics",
-            ],
-        ],
-    )
+def _draw_graphs(model: MechanismMoE) -> Picture | None:
+    count, latents, sources = model.graphs().shape
+    if latents > _MOST_LATENTS_DRAWN or count > _MOST_REGIMES_DRAWN:
+        return None
+    figure = new_figure(3 + 0.25 * sources, 0.6 + count * (0.5 + 0.22 * latents))
+    plots.plot_regime_graphs(model, figure.subplots(count, sharex=True))
+    return to_picture(figure)
+
+
+def _held_out_loss(model: MechanismMoE) -> str:
+    if (loss := model._diagnosis.held_out_loss) is not None:
+        return f"{loss:.3g}"
+    # An older file has only the history, which lacks the weights that the last phase began with and may keep.
+    scores = model.history_.reindex(columns=["phase", "score"]).query("phase == 'polish'")["score"]
+    return f"at most {scores.min():.3g}" if len(scores) else "not recorded"

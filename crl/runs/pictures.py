@@ -1,14 +1,15 @@
 """The folder of `crl demo`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+from matplotlib.figure import Figure
 
 from crl.runs.outputs import Outputs
 from crl.storage.locking import locked
 
 _NAMES = ("parameters.png", "graph.png", "interventions.png", "training.png")
+_DOTS_AN_INCH = 110
 
 
 class _Pictures(Outputs):
@@ -17,28 +18,16 @@ class _Pictures(Outputs):
         return path.name in _NAMES and all(_is_plot(path.with_name(name)) for name in _NAMES)
 
 
-class _Drafts:
-    """Prints as the folder, and `/` gives the file to write in place of one in it."""
-
-    def __init__(self, folder: Path, draft: Callable[[Path], Path]) -> None:
-        self.folder, self.draft = folder, draft
-
-    def __truediv__(self, name: str) -> Path:
-        return self.draft(self.folder / name)
-
-    def __str__(self) -> str:
-        return str(self.folder)
-
-
-@contextmanager
-def drawing(folder: Path) -> Iterator[Any]:
-    """Yields a stand-in for the folder. Its pictures replace the last demo's when the block ends well."""
-    paths = [folder / name for name in _NAMES]
-    outputs = _Pictures("demo")
+def write(folder: Path, draw: Callable[[], dict[str, Figure]]) -> str:
+    """Replaces the last demo's pictures, and returns what to tell the user. It checks before it draws."""
+    paths, outputs = [folder / name for name in _NAMES], _Pictures("demo")
     with locked(paths):
         outputs.check(paths)
+        figures = draw()
         with outputs.writing(folder) as draft:
-            yield _Drafts(folder, draft)
+            for path in paths:
+                figures[path.name].savefig(draft(path), dpi=_DOTS_AN_INCH)
+    return f"Wrote {', '.join(_NAMES)} to {folder}"
 
 
 def _is_plot(path: Path) -> bool:

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from crl import load
 from crl.cli import app
 from crl.runs import commands, settings
-from crl.runs.page import Page
+from crl.runs.figures import Picture
 from crl.storage.locking import locked
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -46,8 +46,8 @@ def record(path, seed):
 def study(tmp_path_factory):
     """Recordings, a run and its answer for one of them. Drawing would take most of the time."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("crl.runs.parameters._draw", lambda *_: None)
-        patch.setattr(Page, "figure", lambda *_: None)
+        patch.setattr("crl.runs.parameters._draw", lambda *_: [])
+        patch.setattr("crl.runs.mixing.to_picture", lambda _: Picture("", 1))
         with pytest.MonkeyPatch.context() as place:
             place.chdir(folder := tmp_path_factory.mktemp("study"))
             for seed, name in enumerate(["alice", "bob", "carol"]):
@@ -64,10 +64,9 @@ def _in_a_copy(study, tmp_path, monkeypatch):
 
 @pytest.fixture
 def quick_demo(monkeypatch):
-    def run(folder, seed):
-        for name in ("parameters", "graph", "interventions", "training"):
-            Figure((1 + seed, 1)).savefig(folder / f"{name}.png")
-        print(f"Wrote to {folder}")
+    def run(seed, device):
+        names = ("parameters", "graph", "interventions", "training")
+        return {f"{name}.png": Figure((1 + seed, 1)) for name in names}
 
     monkeypatch.setattr("crl.reproduce.demo.run", run)
 
@@ -229,7 +228,7 @@ def test_two_results_of_a_simulation_cannot_share_a_file(truth):
 
 
 def test_a_demo_knows_a_whole_set_of_pictures_without_receipts(quick_demo):
-    assert "Wrote to first\n" in crl("demo -o first")
+    assert "training.png to first\n" in crl("demo -o first")
     shutil.copytree("first", "copy", ignore=shutil.ignore_patterns(".*"))
     crl("demo -o copy --seed 1")
     assert contents("copy")["graph.png"] != contents("first")["graph.png"]

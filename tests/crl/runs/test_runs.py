@@ -11,9 +11,10 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from crl import io, metrics, training
+from crl import io, metrics
 from crl.cli import app
 from crl.systems import simulate
+from crl.training.step import Step
 
 QUICK = "--restarts 1 --max-steps 3"
 NASTY = "=1+<img src=x onerror=alert(1)>$\\x$[bold]\x1b"
@@ -119,7 +120,7 @@ def test_names_stay_text_and_the_report_repeats_the_run(kind):
 
 def test_a_diverged_fit_says_so_and_has_its_own_exit_code(monkeypatch):
     crl("simulate local_particle -o x.npy -n 8")
-    monkeypatch.setattr(training, "_descend", lambda *_: False)
+    monkeypatch.setattr(Step, "take", lambda *_: False)
     crl("params x.npy -o run --restarts 1", 3)
     assert "Training stopped early" in Path("run/report.html").read_text()
 
