@@ -52,6 +52,16 @@ def test_a_run_of_each_version_still_gives_its_table(version, kind, tmp_path):
     pd.testing.assert_frame_equal(found, expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["parameters", "mixing"])
+def test_a_stored_model_is_saved_again_whole_under_the_same_keys(kind, tmp_path):
+    stored = SAMPLES / "version-1" / kind / "model.safetensors"
+    crl.load(stored).save(tmp_path / "again")
+    (old_kind, old), (new_kind, new) = archive.read(stored), archive.read(tmp_path / "again")
+    assert new.pop("held_out_loss", None) is None
+    assert (new_kind, new.pop("settings")) == (old_kind, old.pop("settings"))
+    assert archive.fingerprint(new) == archive.fingerprint(old)
+
+
 def test_newer_foreign_and_absent_files(tmp_path):
     with safetensors.safe_open(SAMPLE, "np") as file:
         safetensors.numpy.save_file({}, tmp_path / "newer", {**file.metadata(), "version": "99"})

@@ -18,13 +18,30 @@ def _short_fits(monkeypatch):
         monkeypatch.setattr(module, "MechanismMoE", partial(MechanismMoE, max_steps=20, n_restarts=1))
 
 
-def test_ball_drops(recordings):
+def test_the_parameter_of_a_ball_follows_its_drag(recordings):
+    """Both correlations are 0.86 to 0.89 on three seeds. Chance gives about 0.3."""
     figures = parameters.fit_ball_drops(0, recordings)
     assert np.isfinite(list(figures.values())).all()
     assert figures["lag"] == 1
+    assert figures["against drag"] > 0.8
+    assert figures["between drops"] > 0.8
 
 
-def test_the_baselines_are_those_on_record(recordings):
-    assert gait.fit_gait(0, recordings)["components, five"] == pytest.approx(0.923, abs=1e-3)
-    assert gait.fit_without(35, 0, recordings)["components, run"] == pytest.approx(0.892, abs=1e-3)
-    assert vehicles.fit_vehicles(0, recordings)["components"] == pytest.approx(0.978, abs=1e-3)
+def test_the_experts_follow_a_gait_better_than_the_baseline_on_record(recordings):
+    figures = gait.fit_gait(0, recordings)
+    assert figures["components, five"] == pytest.approx(0.923, abs=1e-3)
+    assert figures["experts, five"] > figures["components, five"]
+    assert figures["experts, 127_37"] > figures["components, 127_37"]
+
+
+def test_the_experts_know_a_new_performers_gait_better_than_the_baseline_on_record(recordings):
+    figures = gait.fit_without(35, 0, recordings)
+    assert figures["components, run"] == pytest.approx(0.892, abs=1e-3)
+    assert figures["run"] > figures["components, run"]
+    assert figures["walk"] < figures["components, walk"]
+
+
+def test_the_experts_follow_a_turn_better_than_the_baseline_on_record(recordings):
+    figures = vehicles.fit_vehicles(0, recordings)
+    assert figures["components"] == pytest.approx(0.978, abs=1e-3)
+    assert figures["experts"] > figures["components"]
