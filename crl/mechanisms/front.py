@@ -57,10 +57,8 @@ class Preprocessor(NamedTuple):
             rows, reconstruction_error = compress(self.compressor, rows)
         if self.components is not None:
             codes = rows @ self.components
-            rows, reconstruction_error = (
-                codes,
-                reconstruction_error + np.mean((rows - codes @ self.components.T) ** 2, 1),
-            )
+            reconstruction_error += np.mean((rows - codes @ self.components.T) ** 2, 1)
+            rows = codes
         return self.code_units.remove(rows, name), reconstruction_error
 
     def to_tree(self) -> Tree:

@@ -73,9 +73,8 @@ class Centroids(NamedTuple):
         robust_weight = np.ones_like(offsets[..., :1])
         if weights is not None:
             residuals = offsets - weights @ means
-            robust_weight *= (DEGREES_OF_FREEDOM + means.shape[1]) / (
-                DEGREES_OF_FREEDOM + np.sum(residuals**2, -1, keepdims=True)
-            )
+            squares = np.sum(residuals**2, -1, keepdims=True)
+            robust_weight *= (DEGREES_OF_FREEDOM + means.shape[1]) / (DEGREES_OF_FREEDOM + squares)
             robust_weight /= autocorrelation_time(robust_weight * residuals)
         return Likelihood(
             np.sum(robust_weight * offsets, 0) @ means.T, robust_weight.sum(0)[..., None] * (means @ means.T)
@@ -113,17 +112,13 @@ def step_likelihood(forecasts: Forecasts, weights: Floats) -> Likelihood:
     robust_weight = (DEGREES_OF_FREEDOM + 1) / (DEGREES_OF_FREEDOM + noise**2)
     shifts, log_scales = (p - p.mean(-1, keepdims=True) for p in (forecasts.shift, forecasts.log_scale))
     shifts = shifts / scale[..., None]
-    scores = (robust_weight * noise)[..., None] * shifts + (robust_weight * noise**2 - 1)[
-        ..., None
-    ] * log_scales
+    by_shift, by_scale = robust_weight * noise, robust_weight * noise**2 - 1
+    scores = by_shift[..., None] * shifts + by_scale[..., None] * log_scales
     precision = _gram(shifts * np.sqrt(robust_weight)[..., None]) + 2 * _gram(log_scales)
     information = scores.sum((0, 2)) + (precision @ weights[..., None])[..., 0]
     # Where the noise is larger than Student's t would make it, the experts are out of their depth.
-    excess = (
-        moving_average(np.mean(noise**2, (0, 2))[:, None], _NEIGHBOURS)[0]
-        * (DEGREES_OF_FREEDOM - 2)
-        / DEGREES_OF_FREEDOM
-    )
+    power = moving_average(np.mean(noise**2, (0, 2))[:, None], _NEIGHBOURS)[0]
+    excess = power * (DEGREES_OF_FREEDOM - 2) / DEGREES_OF_FREEDOM
     discount = excess.clip(1) * autocorrelation_time(robust_weight * noise / excess.clip(1))
     return Likelihood(information / discount, precision / discount[..., None])
 

@@ -44,11 +44,11 @@ def forecast(network: Network, windows: Windows, reconstruction_error: Floats, e
     parts = []
     for chunk in ends.flatten().split(_CHUNK):
         latents, target, prediction = network.predict(windows.cut(chunk[None]))
-        left = torch.as_tensor(reconstruction_error[chunk.numpy(force=True)])
+        error = torch.as_tensor(reconstruction_error[chunk.numpy(force=True)])
         if isinstance(network.encoder, Autoencoder):
-            left = network.encoder.compress(windows.frames[chunk])[1]
+            error = network.encoder.compress(windows.frames[chunk])[1]
         experts = (part.permute(2, 1, 0) for part in prediction)
-        parts.append((latents[:, 0].T, latents[:, 1].T, left, target.T, *experts))
+        parts.append((latents[:, 0].T, latents[:, 1].T, error, target.T, *experts))
     return Forecasts(
         *(_as_array(torch.cat(part).unflatten(0, ends.shape)) for part in zip(*parts, strict=True))
     )

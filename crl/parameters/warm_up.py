@@ -18,7 +18,7 @@ from crl.parameters.transitions import Transitions
 from crl.training import Figures, Trainer, constant
 
 BATCH = 640  # Steps. A posterior pools many of one recording, and a batch needs several recordings.
-_RATE = 3e-3
+_RATE = 3e-3  # It stays constant through the search, so the deep network must be stable at it.
 # The bilinear fit has few weights, so it takes a high rate, and is cheap enough to try several times.
 _ATTEMPTS, _BILINEAR_STEPS, _BILINEAR_RATE = 4, 300, 7e-3
 _LINEAR_STEPS = 600  # At most. The phase only has to settle each slope's sign.

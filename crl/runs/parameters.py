@@ -21,6 +21,7 @@ from crl.runs.folder import PARAMETERS
 from crl.runs.page import Page
 
 _ROWS_SHOWN, _MOST_TOKENS_DRAWN, _STEPS_SURVEYED = 12, 30, 20_000
+_MOST_TOKENS_VARIED, _MOST_PARAMETERS_VARIED = 8, 6  # A larger grid of interventions cannot be read.
 _OFTEN = 0.02  # The share of steps from which an edge is named.
 
 
@@ -112,7 +113,7 @@ def _draw(
     )
     yield to_picture(figure), f"What each variable's next value depends on.{part}"
 
-    if len(tokens) <= 8 and len(names) <= 6:
+    if len(tokens) <= _MOST_TOKENS_VARIED and len(names) <= _MOST_PARAMETERS_VARIED:
         x, inputs = data.X[0], data.inputs
         figure = new_figure(min(9.5, 1 + 2.8 * len(names)), 0.6 + 1.3 * len(tokens))
         axes = figure.subplots(len(tokens), len(names), sharex=True, sharey="row")
