@@ -49,7 +49,9 @@ def test_conversion_changes_no_output(name, mask, ids):
     torch.testing.assert_close(sparse(*inputs, **arguments)[0], expected)
     sparse.load_state_dict(dense.state_dict(), strict=True)
     set_gate_bias(sparse, -0.5)
-    assert not torch.allclose(pickle.loads(pickle.dumps(sparse))(*inputs, **arguments)[0], expected, atol=0.1)
+    gated = sparse(*inputs, **arguments)[0]
+    assert (gated - expected).abs().max() > 0.1
+    assert torch.equal(pickle.loads(pickle.dumps(sparse))(*inputs, **arguments)[0], gated)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

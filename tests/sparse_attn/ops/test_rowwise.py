@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -27,6 +29,14 @@ def network(groups, n_in, width, hidden, bias=True, dtype=torch.float32):
     ]
 
 
+def fused(x, steps):
+    """`apply`, which must not fall back on the reference that it is compared with."""
+    with mock.patch.object(extension.module, "rowwise", wraps=extension.module.rowwise) as kernel:
+        y = rowwise.apply(x, steps)
+    kernel.assert_called_once()
+    return y
+
+
 def results(function, x, steps, upstream):
     y = function(x, steps)
     return [
@@ -51,30 +61,31 @@ def test_it_is_as_accurate_as_pytorch(instruction_set, monkeypatch, groups, rows
         steps = network(groups, n_in, width, hidden, bias, dtype)
         found[function, dtype] = results(function, x.to(dtype).requires_grad_(), steps, upstream.to(dtype))
     assert "Fused" in found[rowwise.apply, x.dtype][0].grad_fn.name()
-    for fused, plain, exact in zip(*found.values(), strict=True):
+    for value, plain, exact in zip(*found.values(), strict=True):
         floor = 64 * torch.finfo(torch.float32).eps * max(1, exact.abs().max())
-        assert (fused - exact).abs().max() <= 3 * (plain - exact).abs().max() + floor
+        assert (value - exact).abs().max() <= 3 * (plain - exact).abs().max() + floor
 
 
 def test_the_same_bits_on_any_number_of_threads_and_without_gradients(set_threads):
     x, steps, found = torch.randn(1, 3000, 7, requires_grad=True), network(1, 7, 24, 40), []
     for threads in (1, 2, 5):
         set_threads(threads)
-        found.append(results(rowwise.apply, x, steps, torch.ones(()).expand(1, 3000, 24)))
+        found.append(results(fused, x, steps, torch.ones(()).expand(1, 3000, 24)))
     torch.testing.assert_close(found[1:], [found[0]] * 2, rtol=0, atol=0)
     with torch.no_grad():
-        assert torch.equal(rowwise.apply(x[:, 100:], steps), found[0][0][:, 100:])
+        assert torch.equal(fused(x[:, 100:], steps), found[0][0][:, 100:])
 
 
 def test_extremes_and_nan():
-    x = torch.tensor([-1e30, -30, -5, 0, 5, 30, 1e30, torch.nan]).expand(32, 8).T[None]
+    values = torch.tensor([-1e30, -30, -5, 0, 5, 30, 1e30, torch.nan])
+    x = torch.cartesian_prod(values, values).repeat_interleave(16, 1)[None]  # Each value under each gate.
     steps = [Step("gate", 16, 0, 1.0)]
-    torch.testing.assert_close(rowwise.apply(x, steps), rowwise.reference(x, steps), equal_nan=True)
+    torch.testing.assert_close(fused(x, steps), rowwise.reference(x, steps), equal_nan=True)
 
 
 def test_second_derivatives_and_vectorised_jacobians():
     x, steps, found = torch.randn(1, 2, 3), network(1, 3, 4, 5), []
-    for function in (rowwise.apply, rowwise.reference):
+    for function in (fused, rowwise.reference):
         hessian = torch.autograd.functional.hessian(lambda x, f=function: f(x, steps).square().sum(), x)
         found.append(
             [
