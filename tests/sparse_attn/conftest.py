@@ -73,9 +73,11 @@ def cuda_kernel(request, monkeypatch, lacking):
 
 
 @pytest.fixture
-def triton_kernel(lacking):
+def triton_kernel(monkeypatch, lacking):
     if problem := FUSED["triton"].problem():
         lacking(problem)
+    if not torch.cuda.is_available():
+        devices.hasten_the_interpreter(monkeypatch)
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         yield  # The interpreter computes with NumPy, which warns of every infinity.
 

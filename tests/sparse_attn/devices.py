@@ -1,5 +1,6 @@
 """Lets the tests, which are written for CPU tensors, run the GPU kernels: on a GPU, or under emulation."""
 
+import dataclasses
 import math
 import subprocess
 
@@ -25,6 +26,31 @@ def compile_emulated(root, sources, output, *flags):
 
 def build_emulated_cuda(root, folder):
     return library.load(str(compile_emulated(root, [], folder / "emulated.so", "-O0", "-shared", "-fPIC")))
+
+
+def hasten_the_interpreter(monkeypatch):
+    """Spares Triton's interpreter half of its work, none of which has an effect."""
+    from triton.runtime import interpreter
+
+    launch, patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    def patch_once(function):
+        """It patches the language at every call of a device function, though it restores it once a launch."""
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    # It repeats all integer arithmetic in 64 bits, for an assertion that it only makes under `debug`.
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    monkeypatch.setattr(builder, "options", options)
 
 
 class Move(torch.autograd.Function):
