@@ -20,14 +20,29 @@ KERNELS = [
 GPU_KERNELS = ["cuda", "triton"]
 
 
+def applies(item):
+    """Whether the case means something for its back end, and can run on it here."""
+    case = item.callspec.params if hasattr(item, "callspec") else {}
+    name = case.get("kernel", case.get("backend"))
+    if case.get("_each_backward") == "repeatable" and name != "triton":
+        return False  # The others have one backward.
+    if name not in GPU_KERNELS:
+        return True
+    marks = ["not_on"] if torch.cuda.is_available() else ["not_on", "not_emulated"]
+    excluded = {backend for mark in marks for found in item.iter_markers(mark) for backend in found.args}
+    return name not in excluded and not item.get_closest_marker("cpu_only")
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = filter(applies, items)
+
+
 def select(request, monkeypatch):
     backend, *variant = request.param.split("-")
     if variant:
         monkeypatch.setattr(extension, "instruction_set", variant[0])
         monkeypatch.setattr(extension, "layout", variant[1])  # Past 32 tokens, "tiny" means tiled.
     if backend in GPU_KERNELS:
-        if request.node.get_closest_marker("cpu_only"):
-            pytest.skip("only the CPU promises this")
         request.getfixturevalue(f"{backend}_kernel")
         limited = not request.node.get_closest_marker("many_tiles")
         monkeypatch.setitem(FUSED, backend, devices.taking_cpu_tensors(backend, limited))
@@ -50,8 +65,6 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(params=["atomic", "repeatable"])
 def _each_backward(request, kernel):
-    if request.param == "repeatable" and kernel != "triton":
-        pytest.skip("it has one backward")
     torch.use_deterministic_algorithms(request.param == "repeatable")
     yield
     torch.use_deterministic_algorithms(False)

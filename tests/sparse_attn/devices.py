@@ -16,6 +16,10 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 # Without a GPU: the most blocks of 64 threads, or tiles of 32 × 32 pairs, that a call may take.
 MOST_EMULATED = {"cuda": 300, "triton": 12}
 
+NOT_ON_CUDA = pytest.mark.not_on("cuda")
+TRITON_NEEDS_A_GPU = pytest.mark.not_emulated("triton")
+LONG = [NOT_ON_CUDA, TRITON_NEEDS_A_GPU]  # For more than 64 tokens, in more tiles than are emulated.
+
 
 def compile_emulated(root, sources, output, *flags):
     emulator, kernel = root / "tests" / "csrc" / "cuda_emulator.h", root / "csrc" / "cuda" / "kernel.cu"
@@ -77,17 +81,19 @@ def move(parts, device):
 
 
 def taking_cpu_tensors(name, limited):
-    """The back end, which now moves a call to its device, and skips one that is beyond it."""
+    """The back end, which now moves a call to its device, and ends a test that is beyond it."""
     backend = FUSED[name]
 
     def attend(x, options, run):
         x = Operands._make(move(x, DEVICE))
         if refusal := backend.refusal(x, options):
-            pytest.skip(refusal)
+            if DEVICE.type == "cuda":  # What a kernel takes also depends on the card.
+                pytest.skip(refusal)
+            pytest.fail(f'{refusal}. Mark the case not_on("{name}")')
         (batch, heads, queries, _), keys = x.q.shape, x.k.shape[2]
         work = batch * heads * math.ceil(queries / 32) * math.ceil(keys / 32)
         if limited and DEVICE.type == "cpu" and work > MOST_EMULATED[name]:
-            pytest.skip("too large to emulate")
+            pytest.fail(f'Too large to emulate. Mark the case many_tiles or not_emulated("{name}")')
         return AttentionResult._make(move(backend.attend(x, options, run), torch.device("cpu")))
 
     return backend._replace(refusal=lambda *_: None, attend=attend)

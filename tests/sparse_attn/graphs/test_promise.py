@@ -5,10 +5,11 @@ import torch
 
 from sparse_attn import SparseTransformer, check_graph, record_paths
 
+from ..devices import LONG
 from ..models import WIDTH, Wired, encoder, padding, translator
 
 
-@pytest.mark.parametrize("length", [7, 70])
+@pytest.mark.parametrize("length", [7, pytest.param(70, marks=LONG)])
 def test_a_small_change_leaves_unreached_outputs_exactly_as_they_were(length, backend):
     model, x = (
         encoder(2, bias=-0.8 if length < 10 else -1.8, backend=backend).eval(),

@@ -12,6 +12,7 @@ from sparse_attn import sparse_attention
 from sparse_attn.backends import cpu, gpu
 from sparse_attn.ops import autograd
 
+from ..devices import LONG, NOT_ON_CUDA, TRITON_NEEDS_A_GPU
 from ..problems import check, differentiate, make_problem
 
 OPTIONS = [
@@ -35,7 +36,11 @@ OPTIONS = [
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize(
     "size",
-    [(19, 1, 11, 9), (1, 2, 131, 70), (1, 1, 37, 45, 8, 8, 1)],
+    [
+        pytest.param((19, 1, 11, 9), marks=TRITON_NEEDS_A_GPU),
+        pytest.param((1, 2, 131, 70), marks=LONG),
+        (1, 1, 37, 45, 8, 8, 1),
+    ],
     ids=["partial vector", "tiles", "one path"],
 )
 def test_options(kernel, size, options):
@@ -49,7 +54,9 @@ def test_depths(kernel, depth):
 
 
 # Around a vector, a word of keys, a tile, and a tile with its spare rows.
-@pytest.mark.parametrize("tokens", [1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 96, 97, 161])
+@pytest.mark.parametrize(
+    "tokens", [1, 15, 16, 17, 31, 32, 33, 63, 64, *(pytest.param(n, marks=LONG) for n in (65, 96, 97, 161))]
+)
 def test_lengths(kernel, tokens):
     check({**make_problem(1, 2, tokens), "backend": kernel})
 
@@ -62,17 +69,22 @@ def test_no_pairs(backend, size):
     assert not any(value.any() for value in found.values())
 
 
+@pytest.mark.not_emulated("cuda", "triton")
 def test_batch_past_16_bits(kernel):
     check({**make_problem(70_000, 1, 2, depth=1, columns=1), "backend": kernel})
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
+@NOT_ON_CUDA
+@TRITON_NEEDS_A_GPU
 def test_one_long_problem_split_between_threads(kernel, is_causal):
     check({**make_problem(1, 1, 420, 530), "is_causal": is_causal, "backend": kernel})
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
-@pytest.mark.parametrize("tokens", [9, 70])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, pytest.param(torch.float64, marks=pytest.mark.cpu_only)], ids=str
+)
+@pytest.mark.parametrize("tokens", [9, pytest.param(70, marks=LONG)])
 def test_dtypes(kernel, dtype, tokens):
     check({**make_problem(queries=tokens, dtype=dtype), "dropout_p": 0.1, "backend": kernel})
 
@@ -87,9 +99,9 @@ def test_dtypes(kernel, dtype, tokens):
     ids=str,
 )
 @pytest.mark.usefixtures("_each_backward")
+@pytest.mark.many_tiles
+@NOT_ON_CUDA  # It always keeps them.
 def test_backward_finds_again_the_edges_that_it_did_not_keep(kernel, options, monkeypatch):
-    if kernel == "cuda":
-        pytest.skip("it always keeps them")
     call = {**make_problem(1, 2, 40, 140, columns=1), **options, "seed": 1, "backend": kernel}
     call["attn_mask"] = torch.randn(140, requires_grad=True) if "gates" in options else None
     upstream = {
@@ -126,7 +138,7 @@ def test_one_upstream_gradient_with_stride_zero(kernel, used):
 
 
 @pytest.mark.parametrize("mask", ["none", "causal", "bool", "additive"])
-@pytest.mark.parametrize("tokens", [12, 100])
+@pytest.mark.parametrize("tokens", [12, pytest.param(100, marks=LONG)])
 def test_open_gates_equal_pytorch(backend, mask, tokens):
     inputs = [x.requires_grad_() for x in list(make_problem(queries=tokens).values())[:3]]
     options = {
@@ -142,6 +154,7 @@ def test_open_gates_equal_pytorch(backend, mask, tokens):
     torch.testing.assert_close(*(torch.autograd.grad(out, inputs, upstream) for out in (found, expected)))
 
 
+@TRITON_NEEDS_A_GPU
 def test_paths_from_the_identity_are_the_edges(backend):
     call = {**make_problem(queries=40), "paths": torch.eye(40).expand(2, -1, -1)}
     result = sparse_attention(**call, return_edges=True, backend=backend)

@@ -7,6 +7,7 @@ from torch import nn
 from sparse_attn import convert, sparse_attention
 from sparse_attn.backends import masking
 
+from ..devices import NOT_ON_CUDA
 from ..problems import differentiate, make_problem
 
 
@@ -22,8 +23,12 @@ def hiding(kind, n):
     }[kind]
 
 
-@pytest.mark.parametrize("kind", ["bool", "additive", "query_mask", "left padding", "window"])
-@pytest.mark.parametrize(("tokens", "fill"), [(9, torch.nan), (9, -torch.inf), (70, torch.nan)])
+@pytest.mark.parametrize(
+    "kind", ["bool", "additive", "query_mask", "left padding", pytest.param("window", marks=NOT_ON_CUDA)]
+)
+@pytest.mark.parametrize(
+    ("tokens", "fill"), [(9, torch.nan), (9, -torch.inf), pytest.param(70, torch.nan, marks=NOT_ON_CUDA)]
+)
 def test_hidden_tokens_change_nothing(backend, kind, tokens, fill):
     options, queries, keys = hiding(kind, tokens)
     call = {**make_problem(1, 1, tokens), **options, "seed": 0, "return_edges": True, "backend": backend}

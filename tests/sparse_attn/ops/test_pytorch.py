@@ -13,6 +13,7 @@ from sparse_attn._call import Operands, Options
 from sparse_attn.backends.cpu import passes
 from sparse_attn.ops import autograd
 
+from ..devices import NOT_ON_CUDA
 from ..problems import differentiate, make_problem
 
 
@@ -94,13 +95,13 @@ def test_without_gradients(mode):
         torch.testing.assert_close(sparse_attention(**call), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["q", "k", "v", "paths", "gate_bias", "attn_mask", "upstream"])
+@pytest.mark.parametrize(
+    "name", ["q", "k", "v", "paths", "gate_bias", pytest.param("attn_mask", marks=NOT_ON_CUDA), "upstream"]
+)
 def test_a_lazily_negated_tensor(backend, name):
     def negated(x):
         return torch.complex(x, -x).conj().imag
 
-    if backend == "cuda" and name == "attn_mask":
-        pytest.skip("it gives a mask no gradient")
     call = {**make_problem(), "seed": 1, "backend": backend}
     call["attn_mask"] = torch.randn(7, 7, requires_grad=name == "attn_mask")
     expected, upstream = differentiate(call)

@@ -5,6 +5,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sparse_attn import sparse_attention
 
+from ..devices import TRITON_NEEDS_A_GPU
 from ..problems import make_problem
 
 
@@ -20,6 +21,7 @@ def assert_unrelated(first, second):
     assert stats.binomtest(int((first == second).sum()), first.numel()).pvalue > 1e-5
 
 
+@pytest.mark.not_emulated("cuda", "triton")
 def test_edges_have_the_gates_frequencies(backend):
     logits = torch.linspace(-7, 7, 29)
     q, k = torch.ones(1000, 2, 16, 1), logits[:, None].expand(1000, 2, -1, -1)
@@ -28,6 +30,7 @@ def test_edges_have_the_gates_frequencies(backend):
         assert stats.binomtest(int(count), 32_000, float(probability)).pvalue > 1e-5
 
 
+@TRITON_NEEDS_A_GPU
 def test_edges_are_independent_along_every_axis_and_between_seeds(backend):
     edges = coin_flips(backend, seed=0).edges
     for axis, size in enumerate(edges.shape):
@@ -38,6 +41,7 @@ def test_edges_are_independent_along_every_axis_and_between_seeds(backend):
         assert_unrelated(edges, coin_flips(backend, seed=seed).edges)
 
 
+@TRITON_NEEDS_A_GPU
 def test_dropout_has_its_own_stream_and_rate(backend):
     edges = coin_flips(backend, seed=0).edges
     assert torch.equal(edges, coin_flips(backend, seed=0, dropout_p=0.5).edges)
@@ -52,6 +56,7 @@ def test_a_draw_depends_on_its_coordinates_alone(backend):
     assert torch.equal(part, whole[:2, :3, 70:79, :30])
 
 
+@TRITON_NEEDS_A_GPU
 def test_calls_differ_and_manual_seed_repeats_them(backend):
     runs = []
     for _ in range(2):
@@ -66,7 +71,7 @@ def test_calls_differ_and_manual_seed_repeats_them(backend):
 )
 def test_a_call_that_draws_no_seed_leaves_the_generator_alone(backend, options):
     before = torch.get_rng_state()
-    coin_flips(backend, **options)
+    coin_flips(backend, (1, 2, 8, 2), **options)
     assert torch.equal(before, torch.get_rng_state())
 
 

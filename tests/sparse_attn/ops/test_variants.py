@@ -6,6 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sparse_attn import sparse_attention
 
+from ..devices import NOT_ON_CUDA, TRITON_NEEDS_A_GPU
 from ..problems import check, differentiate, make_problem, repeated
 
 sizes = pytest.mark.parametrize("tokens", [(11, 9), (70, 100)], ids=["one tile", "tiles"])
@@ -21,8 +22,10 @@ def band(queries, keys, left, right, offset):
 
 
 @pytest.mark.parametrize(
-    ("size", "key_heads"), [((2, 6, 11, 9), 2), ((1, 2, 40, 70), 1), ((1, 4, 200, 300), 2)]
+    ("size", "key_heads"),
+    [((2, 6, 11, 9), 2), ((1, 2, 40, 70), 1), pytest.param((1, 4, 200, 300), 2, marks=TRITON_NEEDS_A_GPU)],
 )
+@NOT_ON_CUDA
 def test_grouped_queries_equal_repeated_keys(backend, size, key_heads):
     call = {**grouped(make_problem(*size), key_heads), "is_causal": True, "seed": 7, "backend": backend}
     found = check(call)
@@ -43,6 +46,7 @@ def test_groups_must_be_whole(key_heads):
     ("left", "right", "offset"),
     [(0, 0, 0), (3, -1, 0), (-1, 2, 0), (20, 7, 30), (4, 0, 95), (2**31, 2**31, 0)],
 )
+@NOT_ON_CUDA
 def test_a_window_equals_its_mask(backend, tokens, left, right, offset):
     call = {**make_problem(1, 1, *tokens), "query_offset": offset, "seed": 0, "return_edges": True}
     call["backend"] = backend
@@ -56,17 +60,20 @@ def test_a_window_equals_its_mask(backend, tokens, left, right, offset):
 )
 @pytest.mark.usefixtures("_each_backward")
 @pytest.mark.many_tiles
+@NOT_ON_CUDA
 def test_a_window_with_inner_tiles(kernel, options):
     check({**make_problem(1, 1, 300, 270, columns=1), **options, "backend": kernel})
 
 
 @sizes
 @pytest.mark.parametrize("softcap", [0.3, 50.0])
+@NOT_ON_CUDA
 def test_a_soft_cap(kernel, tokens, softcap):
     call = {**make_problem(1, 1, *tokens), "scale": 3.0, "attn_mask": torch.randn(tokens), "backend": kernel}
     assert torch.equal(check({**call, "softcap": softcap})["edges"], check(call)["edges"])
 
 
+@NOT_ON_CUDA
 def test_all_of_them_equal_the_dense_formula(backend):
     q, k, v = (x.requires_grad_() for x in list(grouped(make_problem(2, 4, 20), 2).values())[:3])
     mask = torch.randn(4, 20, 20, requires_grad=True)
@@ -83,8 +90,18 @@ def test_all_of_them_equal_the_dense_formula(backend):
 
 
 @pytest.mark.parametrize("axes", ["BHQK", ".HQK", "B.QK", "..QK", "B..K", ".HQ.", "...."])
-@pytest.mark.parametrize("size", [(3, 2, 9, 11), (11, 4, 5, 7), (2, 2, 20, 70), (2, 2, 170, 260)], ids=str)
+@pytest.mark.parametrize(
+    "size",
+    [
+        (3, 2, 9, 11),
+        pytest.param((11, 4, 5, 7), marks=TRITON_NEEDS_A_GPU),
+        (2, 2, 20, 70),
+        pytest.param((2, 2, 170, 260), marks=TRITON_NEEDS_A_GPU),
+    ],
+    ids=str,
+)
 @pytest.mark.usefixtures("_each_backward")
+@NOT_ON_CUDA
 def test_a_learnt_mask(kernel, axes, size):
     mask = torch.randn([1 if axis == "." else n for axis, n in zip(axes, size, strict=True)])
     mask = mask.masked_fill(mask < -1.5, -torch.inf).requires_grad_()
@@ -94,6 +111,7 @@ def test_a_learnt_mask(kernel, axes, size):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@NOT_ON_CUDA
 def test_a_learnt_mask_beside_half_precision(kernel, dtype):
     mask = torch.randn(3, 7, 7, dtype=dtype, requires_grad=True)
     call = {**make_problem(dtype=torch.bfloat16), "attn_mask": mask, "normalize": "all", "backend": kernel}
