@@ -67,6 +67,21 @@ def test_a_lock_covers_one_file_by_any_name_and_leaves_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == [link]
 
 
+def test_a_lock_that_is_won_as_its_last_holder_removes_it_still_excludes(tmp_path, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+    flock, removed = fcntl.flock, []
+
+    def late(descriptor, operation):
+        if not removed:
+            removed.extend(path.unlink() for path in tmp_path.iterdir())
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", late)
+    with locked([tmp_path / "a"], wait=60), pytest.raises(ValueError, match="Another process is writing"):
+        locked([tmp_path / "a"]).__enter__()
+    assert removed
+
+
 def test_a_killed_writer_leaves_no_obstacle(tmp_path):
     program = """
 import os, pathlib, sys
