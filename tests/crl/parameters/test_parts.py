@@ -83,6 +83,12 @@ def test_padding_counts_for_nothing():
     assert shares[present].tolist() == pytest.approx([0.2] * 5, abs=0.02)
 
 
+def test_the_balancing_weights_carry_no_gradient():
+    nll, variance = torch.tensor([3.0, 7.0]), torch.tensor([1.0, 9.0], requires_grad=True)
+    mean = balanced_mean(nll, variance)
+    assert (mean.item(), mean.requires_grad) == (6, False)
+
+
 @pytest.mark.parametrize(
     ("variances", "error"), [((0.8, 1.3), 3e-5), ((0.1, 10), 2e-3), ((0, 1e4), 1e-2), ((torch.nan,) * 2, 0)]
 )

@@ -66,6 +66,14 @@ def test_a_phase_can_end_early(model):
     assert climb(model, Trainer(), finished=lambda scores: len(scores) == 3) == 30
 
 
+def test_a_huge_gradient_weighs_no_more_than_one_of_unit_length(model):
+    def loss(spike):
+        return -model.bias.sum() * (1e6 if spike else 1)
+
+    climb(model, Trainer(), loss, anneal=lambda f: f == 0.2, schedule=constant, keep_best=False)
+    assert model.bias.item() == pytest.approx(0.02 * (10.5 + 180), rel=1e-4)
+
+
 def test_one_bad_batch_is_survived(model):
     trainer = Trainer()
     climb(

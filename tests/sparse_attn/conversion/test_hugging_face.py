@@ -54,6 +54,17 @@ def test_conversion_changes_no_output(name, mask, ids):
     assert torch.equal(pickle.loads(pickle.dumps(sparse))(*inputs, **arguments)[0], gated)
 
 
+def test_the_models_own_scale_and_dropout_apply(ids):
+    dense = build(
+        "gpt2", scale_attn_by_inverse_layer_idx=True, attn_pdrop=1.0, resid_pdrop=0.0, embd_pdrop=0.0
+    )
+    dense.set_attn_implementation("eager")
+    sparse = convert(copy.deepcopy(dense))
+    for training in (False, True):
+        torch.testing.assert_close(sparse.train(training)(ids).logits, dense.train(training)(ids).logits)
+    assert sparse.transformer.h[1].attn.sparse_gates.gate_scale == 8**-0.5
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("mask", [torch.ones_like(MASK), MASK.flip(1)])
 def test_the_cache_changes_no_logit(cache, mask, ids):

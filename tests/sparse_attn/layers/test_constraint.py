@@ -33,6 +33,9 @@ def test_a_spike_does_not_hijack_the_multiplier(spike):
     for loss in [spike] + [1.0] * 100:
         constraint(torch.tensor(0.0), torch.tensor(loss))
     assert 1 <= constraint.multiplier < 1.05
+    for _ in range(20):
+        constraint(torch.tensor(0.0), torch.tensor(0.1))
+    assert constraint.multiplier < 0.9
 
 
 def test_the_multiplier_stays_within_its_limits_and_is_saved():

@@ -70,6 +70,36 @@ def test_it_samples_in_training_and_thresholds_in_eval():
     assert torch.autograd.gradcheck(lambda x: layer(x, x, x)[0], x[:1, :4].double().requires_grad_())
 
 
+@pytest.mark.parametrize("gates", ["sample", "threshold"])
+def test_chosen_gates_keep_their_surrogate_gradient_in_eval(gates):
+    layer = SparseCausalAttention(12, 3, gates=gates, gate_bias=nn.Parameter(torch.zeros(3))).eval()
+    x = torch.randn(9, 2, 12)
+    layer(x, x, x)[0].square().sum().backward()
+    assert layer.gate_bias.grad.all()
+
+
+def test_dropout_is_for_training_alone():
+    (ours, theirs), x = twins(dropout=1.0), torch.randn(9, 2, 12)
+    for training in (False, True):
+        torch.testing.assert_close(ours.train(training)(x, x, x), theirs.train(training)(x, x, x))
+
+
+def test_normalising_over_all_pairs_only_removes_dense_weights():
+    (ours, theirs), x = twins(), torch.randn(9, 2, 12)
+    ours.gates, ours.normalize = "threshold", "all"
+    sparse, dense = (layer(x, x, x, average_attn_weights=False)[1] for layer in (ours, theirs))
+    torch.testing.assert_close(sparse, dense * ours.attend(x, x, x, return_edges=True).edges)
+
+
+def test_no_path_starts_at_the_learnt_key_or_ends_at_padding():
+    layer, x = SparseCausalAttention(12, 3, add_bias_kv=True), torch.randn(9, 2, 12)
+    padding = torch.arange(9) >= torch.tensor([[9], [5]])
+    paths = torch.eye(9).expand(2, 9, 9)
+    result = layer.attend(x, x, x, paths=paths, query_padding_mask=padding, return_edges=True)
+    assert torch.equal(result.paths, result.edges[..., :9].sum(1).float())
+    assert torch.equal(result.paths.any(2), ~padding)
+
+
 def test_weights_explain_the_output_and_do_not_change_it():
     layer, x = SparseCausalAttention(4, 1, dropout=0.3, bias=False, batch_first=True), torch.randn(2, 9, 4)
     results = []

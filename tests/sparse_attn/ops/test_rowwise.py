@@ -109,3 +109,20 @@ def test_second_derivatives_and_vectorised_jacobians():
 def test_steps_that_do_not_fit_are_refused(step):
     with pytest.raises(ValueError, match=r"must be|do not fit|no step"):
         rowwise.apply(torch.zeros(1, 2, 3), [step])
+
+
+def test_autocast_gets_the_plain_layers():
+    x, steps = torch.randn(1, 2, 3), network(1, 3, 4, 5)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(rowwise.apply(x, steps), rowwise.reference(x, steps))
+
+
+def test_a_shared_weight_gets_each_share_once_when_the_graph_is_kept():
+    x, weight = torch.randn(1, 2, 3), torch.randn(1, 3, 3, requires_grad=True)
+    steps = [Step("linear", 3, 0, 0.0, weight)] * 2
+    torch.testing.assert_close(
+        *(
+            torch.autograd.grad(f(x, steps).sum(), weight, create_graph=True)
+            for f in (fused, rowwise.reference)
+        )
+    )
