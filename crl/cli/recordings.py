@@ -8,7 +8,7 @@ import typer
 from crl.cli.terminal import DIVERGED, plain_errors, say, spell_out
 
 if TYPE_CHECKING:
-    from crl.io.trials import Layout
+    from crl.io.plan import Layout
     from crl.runs.commands import Request
 
 _RESUME = "Run the same command with --resume to go on."
@@ -79,12 +79,13 @@ def inspect(
     array: Array = None,
     decimal: Decimal = None,
 ) -> None:
-    """Show what is read from your files: recordings, columns, rate and warnings."""
+    """Show what is read from your files: the recordings, each column's role, and what is left out."""
     with plain_errors():
-        from crl.io.dataset import load
+        from crl.io.reading import read_dataset
 
-        data = load(files, _layout(context))
-        say(f"{data}\n\n{data.statistics().to_string(max_rows=60, float_format='{:.5g}'.format)}")
+        data = read_dataset(files, _layout(context))
+        statistics = data.statistics().to_string(max_rows=60, float_format="{:.5g}".format)
+        say(f"{data}\n\n{data.explain()}\n\n{statistics}")
 
 
 def params(
@@ -201,7 +202,7 @@ def apply(
 
 
 def _layout(context: typer.Context) -> "Layout":
-    from crl.io.trials import Layout
+    from crl.io.plan import Layout
 
     given = context.params
     plain: Any = {

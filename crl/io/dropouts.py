@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crl.io.table import Notes
+from crl.io.notes import Kind, Notes
 from crl.trajectories import Floats
 
 _PLACEHOLDERS = (0, -999, -9999, -99999, 9999, 99999)
@@ -22,7 +22,5 @@ def flag_dropouts(recording: str, values: Floats, names: Sequence[str], notes: N
         jumps = np.flatnonzero((marked[1:] != marked[:-1]) & (steps > _JUMP * np.quantile(usual, 0.9)))
         if len(jumps):
             row = jumps[0] + marked[jumps[0] + 1]
-            notes.add(
-                "Possible dropouts, kept as they are",
-                f"{recording} ({names[column]} is {values[row, column]:g} at frame {row})",
-            )
+            where = {"column": names[column], "value": float(values[row, column]), "frame": int(row)}
+            notes.add(Kind.POSSIBLE_DROPOUTS, recording, int(marked.sum()), **where)

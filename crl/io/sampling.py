@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crl.io.table import Notes, check_size
+from crl.io.notes import Kind, Notes
+from crl.io.table import check_size
 from crl.io.trials import Trial
 from crl.trajectories import Floats
 
@@ -36,7 +37,7 @@ def regularise(name: str, trial: Trial, notes: Notes) -> Iterator[Piece]:
     """Fills short gaps and splits at long ones. The pieces keep the trial's own rate."""
     complete = np.flatnonzero(~np.isnan(trial.values).any(1))
     if len(complete) < 2:
-        notes.add("Left out recordings with under two complete rows", name)
+        notes.add(Kind.EMPTY_RECORDINGS, name)
         return
     steps = np.diff(trial.times)
     usual = float(np.median(steps))
@@ -46,9 +47,9 @@ def regularise(name: str, trial: Trial, notes: Notes) -> Iterator[Piece]:
     most = np.clip(round(_FILLED_SHARE * len(trial.times)), *_FILLED_STEPS)
     cuts = np.flatnonzero(np.diff(trial.times[complete]) > (most + 1.5) * usual) + 1
     if len(cuts):
-        notes.add("Split at long gaps", name)
-    if complete[0] > 0 or complete[-1] < len(trial.times) - 1:
-        notes.add("Cut off incomplete rows at an end", name)
+        notes.add(Kind.LONG_GAPS, name, len(cuts))
+    if at_the_ends := int(complete[0] + len(trial.times) - 1 - complete[-1]):
+        notes.add(Kind.INCOMPLETE_ENDS, name, at_the_ends)
     short = steps[np.abs(steps / usual - 1) < 0.55]
     usual = float(short.mean()) if len(short) else usual
     for first, end in pairwise([0, *cuts, len(complete)]):
@@ -75,12 +76,12 @@ def _on_a_grid(name: str, values: Floats, times: Floats, step: float, notes: Not
     )
     if counts.min() >= 1 and np.abs(drift).max() <= max(0.02, rounding if rounding < 0.5 else 0):
         places = whole
-        if whole[-1] >= len(times) or np.isnan(values).any():
-            notes.add("Filled short gaps", name)
+        if filled := int(whole[-1] + 1 - len(times) + np.isnan(values).any(1).sum()):
+            notes.add(Kind.SHORT_GAPS, name, filled)
         else:
             return values
     else:
-        notes.add("Resampled uneven times", name)
+        notes.add(Kind.UNEVEN_TIMES, name, len(times))
     grid = np.arange(int(places[-1] + 1e-6) + 1).clip(max=places[-1])
     return np.stack(
         [_interpolate(places[known], c[known], grid) for c in values.T for known in [~np.isnan(c)]], 1

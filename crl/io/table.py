@@ -1,13 +1,12 @@
 """What every format is first read into: named columns of cells that are not yet interpreted."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from crl.io.names import fold, listed
 
 MOST_COLUMNS, MOST_NUMBERS = 4096, 200_000_000
 
@@ -46,19 +45,6 @@ class Table:
         return found
 
 
-@dataclass
-class Notes:
-    """What was repaired or left out. Each kind of remark comes once, with all that it concerns."""
-
-    subjects: dict[str, dict[str, None]] = field(default_factory=dict)
-
-    def add(self, remark: str, subject: str) -> None:
-        self.subjects.setdefault(remark, {})[subject] = None
-
-    def lines(self) -> list[str]:
-        return [f"{remark}: {listed(list(subjects), 30)}" for remark, subjects in self.subjects.items()]
-
-
 def check_size(source: str, rows: int, columns: int) -> None:
     if columns > MOST_COLUMNS:
         raise ValueError(
@@ -66,21 +52,3 @@ def check_size(source: str, rows: int, columns: int) -> None:
         )
     if rows * columns > MOST_NUMBERS:
         raise ValueError(f"{source} holds more than {MOST_NUMBERS:,} numbers. Use a part of it.")
-
-
-def made_up_names(count: int) -> list[str]:
-    return [f"column_{n}" for n in range(count)]
-
-
-@lru_cache(maxsize=4 * MOST_COLUMNS)
-def fold(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-
-
-def natural_order(name: str) -> list[tuple[int, str]]:
-    """2 comes before 10."""
-    return [(len(part) if n % 2 else 0, part) for n, part in enumerate(re.split(r"(\d+)", name.casefold()))]
-
-
-def listed(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

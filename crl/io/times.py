@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from crl.io.names import fold
 from crl.io.numbers import is_missing, read_numbers
-from crl.io.table import Table, fold
+from crl.io.table import Table
 from crl.trajectories import Floats
 
 _UNITS = {

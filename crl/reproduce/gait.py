@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.io import loadmat
 
-from crl.io.acclaim import read_amc, read_asf
+from crl.io.formats.acclaim import read_amc, read_asf
 from crl.mechanisms.estimator import MechanismMoE
 from crl.mechanisms.mixing import moving_average
 from crl.metrics import correlation_matrix

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from crl.io import Dataset
-from crl.io.dataset import load as read
-from crl.io.formats import find_files
-from crl.io.table import Notes
-from crl.io.trials import Layout
+from crl.io.files import find_files
+from crl.io.notes import Notes
+from crl.io.plan import Layout
+from crl.io.reading import read_dataset as read
 from crl.mechanisms.estimator import MechanismMoE
 from crl.parameters.estimator import ParameterVAE
 from crl.runs import folder, mixing, parameters, resuming, settings
@@ -54,7 +54,7 @@ def find_parameters(request: Request, files: list[str], model: ParameterVAE) -> 
                 f"Parameters are what differs between recordings. Finding {model.n_params} takes at least "
                 f"{least}, and there are {count}. If a file holds several, name their column with --trial."
             )
-        wanted = settings.Settings(request.command, data._layout, [], resuming.fingerprint(model, [data]))
+        wanted = settings.Settings(request.command, data.plan, [], resuming.fingerprint(model, [data]))
         if (converged := run.prepare(wanted, [data], lambda old: parameters.answer(old, data))) is not None:
             return converged
         run.fit(model, data.X, data.inputs, data.groups)
@@ -75,9 +75,9 @@ def find_mixing(
             raise ValueError("--active needs two regimes or more. Give it once for each.")
         layout = request.layout
         steady = read([source for _, source in regimes], layout, least=model.lag + 2)
-        steady = replace(steady, _layout=replace(steady._layout, objects=()))
+        steady = replace(steady, plan=replace(steady.plan, layout=replace(steady.plan.layout, objects=())))
         run.say(f"To learn from:\n{steady}")
-        drifting = read(on, layout, steady._layout, model.lag + 2)
+        drifting = read(on, layout, steady.plan, model.lag + 2)
         run.say(f"\nTo follow:\n{drifting}")
         owners = {name: labels[path.resolve()] for name, path in steady._files.items() if path}
         if empty := [name for name in names if name not in owners.values()]:
@@ -85,7 +85,7 @@ def find_mixing(
         model.n_latents = model.n_latents or _count_latents(steady)
         regime_of, both = [owners[name] for name in steady.groups], [steady, drifting]
         problem = resuming.fingerprint(model, both, regime_of, active)
-        wanted = settings.Settings(request.command, steady._layout, active, problem)
+        wanted = settings.Settings(request.command, steady.plan, active, problem)
         if (
             converged := run.prepare(wanted, both, lambda old: mixing.answer(old, drifting, active))
         ) is not None:
@@ -104,7 +104,7 @@ def apply(request: Request, run: Path, files: list[str]) -> None:
     with output.locked():
         table = folder.PARAMETERS if finds_parameters else folder.MIXING
         output.claim([table, folder.REPORT], False, request.overwrite)
-        data = read(files, request.layout, saved.layout, (model.lag_ if finds_parameters else model.lag) + 2)
+        data = read(files, request.layout, saved.plan, (model.lag_ if finds_parameters else model.lag) + 2)
         request.say(str(data))
         output.spare(data._files.values())
         answer = (

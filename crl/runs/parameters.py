@@ -5,7 +5,7 @@ import pandas as pd
 
 from crl import plots
 from crl.io import Dataset
-from crl.io.table import listed
+from crl.io.names import listed
 from crl.parameters.diagnosis import Diagnosis
 from crl.parameters.estimator import ParameterVAE
 from crl.runs.answer import Answer

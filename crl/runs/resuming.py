@@ -20,7 +20,7 @@ _ROUNDING = 1e-3  # Another machine gives a table that agrees to this.
 def fingerprint(model: Any, data: list[Dataset], *more: Any) -> str:
     """Of all that a run's table depends on. Where the files lie is no part of it."""
     options = {name: value for name, value in model.get_params().items() if name not in ("verbose", "device")}
-    recordings = [[dataclasses.asdict(each._layout), each._pieces] for each in data]
+    recordings = [[dataclasses.asdict(each.plan.layout), each._pieces] for each in data]
     return archive.fingerprint([type(model).__name__, options, recordings, more])
 
 

@@ -5,24 +5,37 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from crl.io.trials import Layout
+from crl.io.notes import Kind
+from crl.io.plan import Column, Layout, Plan, Reason, Role
 from crl.saving import archive
 from crl.trajectories import check_integer, check_positive
 
 _FIELDS = {"version", "command", "layout", "active"}
-_SEALS = {"problem", "model", "sha256"}  # A file of version 1 has all of them, or none.
+_SEALS = {"problem", "model", "sha256"}  # A file of version 1 has all of them, or none. "plan" needs them.
 
 
 class Settings(NamedTuple):
     command: str
-    layout: Layout
+    plan: Plan
     active: list[str]  # The regimes, in the order of the table's columns.
     problem: str | None = None  # A fingerprint of the recordings and the options.
     model: str | None = None  # The checksum of the model that these settings belong to.
 
+    @property
+    def layout(self) -> Layout:
+        return self.plan.layout
+
 
 def write(path: Path, settings: Settings) -> None:
-    fields = {"version": archive.VERSION, **settings._asdict(), "layout": dataclasses.asdict(settings.layout)}
+    fields = {
+        "version": archive.VERSION,
+        "command": settings.command,
+        "layout": dataclasses.asdict(settings.layout),
+        "active": settings.active,
+        "problem": settings.problem,
+        "model": settings.model,
+        "plan": _plan_fields(settings.plan),
+    }
     path.write_text(json.dumps({**fields, "sha256": archive.fingerprint(fields)}, indent=1), encoding="utf-8")
 
 
@@ -37,7 +50,7 @@ def read(path: Path) -> Settings:
 
 
 def _checked(fields: dict[str, Any]) -> Settings:
-    if set(fields) not in (_FIELDS, _FIELDS | _SEALS):
+    if set(fields) not in (_FIELDS, _FIELDS | _SEALS, _FIELDS | _SEALS | {"plan"}):
         raise ValueError("it has other fields than a run's")
     if "sha256" in fields and fields.pop("sha256") != archive.fingerprint(fields):
         raise ValueError("its checksum does not match")
@@ -51,8 +64,31 @@ def _checked(fields: dict[str, Any]) -> Settings:
     lists = (layout.trial, layout.columns, layout.inputs, _tuples(fields["active"]))
     if not layout.columns or not all(isinstance(x, tuple) and set(map(type, x)) <= {str} for x in lists):
         raise ValueError("a list of names is missing or holds something else")
+    plan = _plan(layout, fields["plan"]) if "plan" in fields else Plan(layout)
     return Settings(
-        str(fields["command"]), layout, fields["active"], fields.get("problem"), fields.get("model")
+        str(fields["command"]), plan, fields["active"], fields.get("problem"), fields.get("model")
+    )
+
+
+def _plan_fields(plan: Plan) -> dict[str, Any]:
+    """A run's folder gets shared, so the columns that the user kept out of the run are only counted."""
+    named = [column._asdict() for column in plan.columns if column.reason != Reason.NOT_CHOSEN]
+    return {
+        "columns": named,
+        "columns_not_chosen": len(plan.columns) - len(named),
+        "rate_reason": plan.rate_reason,
+        "recorded_rates": plan.recorded_rates,
+        "counts": plan.counts,
+    }
+
+
+def _plan(layout: Layout, fields: dict[str, Any]) -> Plan:
+    return Plan(
+        layout,
+        tuple(Column(each["name"], Role(each["role"]), Reason(each["reason"])) for each in fields["columns"]),
+        Reason(fields["rate_reason"]),
+        tuple(fields["recorded_rates"]),
+        {Kind(kind): count for kind, count in fields["counts"].items()},
     )
 
 

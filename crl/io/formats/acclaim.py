@@ -1,17 +1,27 @@
 """Acclaim motion capture: a skeleton (ASF) and its motions (AMC)."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from crl.io.pose import describe, turn
+from crl.io.dropouts import flag_dropouts
+from crl.io.formats.base import Format, Head, from_recording
+from crl.io.formats.pose import describe, turn
+from crl.io.formats.text import Line, Source, read_lines
+from crl.io.notes import Notes
 from crl.io.recording import Recording
-from crl.io.text import Line, Source, read_lines
+from crl.io.table import Table
 from crl.trajectories import Floats, check_positive
 
+_CMU_RATE = 120.0  # The format states no rate, and most files come from the CMU database.
+_SKELETON = re.compile(r"^:(bonedata|root|units)", re.IGNORECASE | re.MULTILINE)
+_MOTION = re.compile(
+    r"^\s*:(fully-specified|degrees|radians)|^\s*\d+\s*^\s*root\s", re.IGNORECASE | re.MULTILINE
+)
 _CHANNELS = ("tx", "ty", "tz", "rx", "ry", "rz", "l")
 
 
@@ -44,7 +54,7 @@ class Skeleton(NamedTuple):
         )
 
 
-def read_amc(path: Source, skeleton: Source | None = None, *, rate: float = 120.0) -> Recording:
+def read_amc(path: Source, skeleton: Source | None = None, *, rate: float = _CMU_RATE) -> Recording:
     """Reads a motion as the positions of the bones' ends, without the root's position and heading.
 
     Parameters
@@ -174,3 +184,22 @@ def _find_skeleton(motion: Path) -> Path:
         if stem in beside:
             return beside[stem]
     raise ValueError(f"Found no skeleton for {motion}. Put its ASF file beside it, or pass skeleton=.")
+
+
+def _is_motion(head: Head) -> bool:
+    return _MOTION.search(head.text) is not None and not is_skeleton(head)
+
+
+def is_skeleton(head: Head) -> bool:
+    return _SKELETON.search(head.text) is not None
+
+
+def _tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+    skeleton, channels = read_motion(path)
+    names = [bone for bone, values in channels.items() for _ in values.T]
+    # A dropout shows in the angles, and no longer in the positions that are computed from them.
+    flag_dropouts(path.stem, np.hstack(list(channels.values())), names, notes)
+    yield from_recording(path, "", skeleton.move(channels, _CMU_RATE))
+
+
+AMC = Format((".amc",), _is_motion, _tables)

@@ -1,11 +1,19 @@
 """Vehicle tracks in the format of the UAVDT benchmark."""
 
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
 import numpy as np
 
+from crl.io.formats.base import Format, Head, from_recording
+from crl.io.formats.text import Source, read_lines
+from crl.io.notes import Notes
 from crl.io.recording import Recording
-from crl.io.text import Source, read_lines
+from crl.io.table import Table
 from crl.trajectories import check_positive
 
+_ROW = re.compile(r"(-?\d+[,;\t ] *){6}[0-3][,;\t ] *[0-4][,;\t ] *[1-3]")
 _COLUMNS = 9  # Frame, track, left, top, width, height, out of view, occlusion, category.
 _LONGEST_GAP = 15
 
@@ -38,3 +46,14 @@ def read_uavdt(path: Source, *, rate: float = 30.0) -> dict[int, Recording]:
     if not recordings:
         raise ValueError(f"{path} holds no track of two frames or more.")
     return recordings
+
+
+def _is_uavdt(head: Head) -> bool:
+    return bool(head.lines) and all(map(_ROW.fullmatch, head.lines))
+
+
+def _tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+    return (from_recording(path, str(number), track) for number, track in read_uavdt(path).items())
+
+
+UAVDT = Format((".txt",), _is_uavdt, _tables)

@@ -1,77 +1,27 @@
 """Finds the table in the rows of a text file or a sheet, below its titles and above its footer."""
 
-import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice, zip_longest
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from crl.io.names import made_up_names
+from crl.io.notes import Kind, Notes
 from crl.io.numbers import decimal_mark, is_missing, is_number
-from crl.io.table import Notes, Table, check_size, made_up_names
-from crl.io.text import read_text
+from crl.io.table import Table, check_size
 from crl.io.times import is_time
 
 Row = tuple[int, Sequence[Any]]  # A line's number, and its cells up to the last that is filled.
 
-_SAMPLE = 400
+SAMPLED_ROWS = 400
 _SUMMARY = re.compile(r"(grand )?(total|sum|mean|average|summe|gesamt)\b", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[].*[)\]]|-?|([kcmμµun]?(m|s|g|N|V|A|Hz|Pa)|rad|deg|°C?|%)([/*^].*|[²³2])?")
 
 
-def read_delimited(path: Path, notes: Notes) -> Iterator[Table]:
-    text = read_text(path)
-    lines = [line for line in text[: 1 << 20].splitlines()[:_SAMPLE] if line.strip()]
-    delimiter = _delimiter(lines)
-    if delimiter == " ":
-        text = re.sub(r"(?m)^[ \t]+|[ \t]+$", "", text).replace("\t", " ")
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    try:
-        rows = _tidy((reader.line_num, cells) for cells in reader)
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}. Check its quotation marks.") from None
-    if (table := _table(str(path), "", rows, notes, "," if delimiter == ";" else None)) is None:
-        raise NoTable(f"{path} holds no table of numbers. It needs a row for each frame.")
-    yield table
-
-
-def read_workbook(path: Path, notes: Notes) -> Iterator[Table]:
-    import openpyxl
-
-    with path.open("rb") as file:  # By name, openpyxl would go by the extension.
-        sheets = {}
-        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-            sheet.reset_dimensions()
-            rows = _tidy(enumerate(sheet.iter_rows(values_only=True), 1))
-            if sheet.sheet_state == "visible" and any(map(_is_data, rows[:_SAMPLE])):
-                sheets[sheet.title] = rows
-            elif rows:
-                notes.add("Skipped sheets that are hidden or hold no table", f"{path.name} ({sheet.title})")
-    if not sheets:
-        raise NoTable(f"{path} has no sheet with a table of numbers.")
-    for title, rows in sheets.items():
-        if table := _table(f"{path}, sheet {title!r}", title if len(sheets) > 1 else "", rows, notes, None):
-            yield table
-
-
-class NoTable(ValueError):
-    """The file is no recording. In a folder, it is skipped."""
-
-
-def _delimiter(lines: list[str]) -> str:
-    if lines and (declared := re.match(r'"?sep=(.)', lines[0])):
-        return declared[1]
-    bare = [re.sub(r'"[^"]*"', "_", line).strip(" ") for line in lines[len(lines) // 2 :]]
-    return next((mark for mark in "\t;|, " if sum(mark in line for line in bare) > 0.6 * len(bare)), ";")
-
-
-def _tidy(rows: Iterable[Row]) -> list[Row]:
+def tidy_rows(rows: Iterable[Row]) -> list[Row]:
     kept: list[Row] = []
     for line, raw in rows:
         cells = [cell.strip() if isinstance(cell, str) else "" if cell is None else cell for cell in raw]
@@ -82,7 +32,7 @@ def _tidy(rows: Iterable[Row]) -> list[Row]:
     return kept
 
 
-def _is_data(row: Row) -> bool:
+def is_data(row: Row) -> bool:
     cells = [cell for cell in row[1] if not is_missing(cell)]
     return 3 * sum(is_number(cell) or is_time(cell) for cell in cells) >= max(len(cells), 1)
 
@@ -92,17 +42,17 @@ def _is_comment(row: Row) -> bool:
     return isinstance(first, str) and first.startswith(("#", "//", "%")) and not is_missing(first)
 
 
-def _table(source: str, part: str, rows: list[Row], notes: Notes, decimal: str | None) -> Table | None:
-    if (start := _first_data_row(rows[:_SAMPLE])) is None:
+def find_table(source: str, part: str, rows: list[Row], notes: Notes, decimal: str | None) -> Table | None:
+    if (start := _first_data_row(rows[:SAMPLED_ROWS])) is None:
         return None
     width = max(len(cells) for _, cells in rows[start : start + 20])
     header = _header(rows[:start], len(rows[start][1]))
     if header is None and list(map(str, rows[start][1])) == list(map(str, range(width))) and width > 1:
         start += 1  # The labels that pandas gives to columns without names.
     body = [row for row in rows[start:] if row[1] != (header and header[1]) and not _is_comment(row)]
-    while body and (not _is_data(body[-1]) or _is_footer(body[-1][1], width)):
+    while body and (not is_data(body[-1]) or _is_footer(body[-1][1], width)):
         if not all(map(is_missing, (footer := body.pop())[1])):
-            notes.add("Skipped text below the table", f"{source}, line {footer[0]}")
+            notes.add(Kind.FOOTER, source, line=footer[0])
     if not body:
         return None
     names = made_up_names(width) if header is None else _names(source, header)
@@ -118,7 +68,7 @@ def _table(source: str, part: str, rows: list[Row], notes: Notes, decimal: str |
     ]
     columns += [np.full(len(body), "", object)] * (len(names) - len(columns))
     mark = decimal_mark(cell for _, cells in islice(body, 10_000) for cell in cells)
-    if mark is None and decimal and any("," in cell for _, cells in body[:_SAMPLE] for cell in cells):
+    if mark is None and decimal and any("," in cell for _, cells in body[:SAMPLED_ROWS] for cell in cells):
         mark = decimal
     lines = np.array([line for line, _ in body])
     return Table(source, names, columns, part, lines, decimal=mark, named=header is not None)
@@ -130,7 +80,7 @@ def _is_footer(cells: Sequence[Any], width: int) -> bool:
 
 def _first_data_row(rows: list[Row]) -> int | None:
     """Settings above a table, such as "Rate,100", hold numbers too. They end at a row of names."""
-    data = [n for n, row in enumerate(rows) if _is_data(row) and not _is_comment(row)]
+    data = [n for n, row in enumerate(rows) if is_data(row) and not _is_comment(row)]
     if not data:
         return None
     width = Counter(len(rows[n][1]) for n in data[len(data) // 2 :]).most_common(1)[0][0]

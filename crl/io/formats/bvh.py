@@ -1,12 +1,17 @@
 """Biovision motion capture (BVH)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
-from crl.io.pose import describe, turn
+from crl.io.formats.base import Format, Head, from_recording
+from crl.io.formats.pose import describe, turn
+from crl.io.formats.text import Line, Source, read_lines
+from crl.io.notes import Notes
 from crl.io.recording import Recording
-from crl.io.text import Line, Source, read_lines
+from crl.io.table import Table
 from crl.trajectories import Floats
 
 _CHANNELS = [axis + kind for kind in ("position", "rotation") for axis in "xyz"]
@@ -92,3 +97,14 @@ def _motion(lines: list[Line], columns: int) -> tuple[Floats, float]:
     if frames != len(lines) - 3 or frames == 0:
         raise header[0].error(f"it announces {frames:g} frames, and {len(lines) - 3} follow. Is it cut off?")
     return np.array([line.numbers(columns) for line in lines[3:]]), float(f"{1 / interval:.5g}")
+
+
+def _is_bvh(head: Head) -> bool:
+    return bool(head.lines) and head.lines[0].upper().startswith("HIERARCHY")
+
+
+def _tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+    yield from_recording(path, "", read_bvh(path), states_rate=True)
+
+
+BVH = Format((".bvh",), _is_bvh, _tables)

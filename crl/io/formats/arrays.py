@@ -1,4 +1,4 @@
-"""Reads NPY, NPZ, MAT and HDF5 files, a batch of trials at a time. Nothing in them is unpickled or run."""
+"""Turns the named arrays of an NPY, NPZ, MAT or HDF5 file into tables, a batch of trials at a time."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,100 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from crl.io.table import Notes, Table, check_size, listed, made_up_names
+from crl.io.names import listed, made_up_names
+from crl.io.notes import Kind, Notes
+from crl.io.table import Table, check_size
 
 _NUMBERS_A_BATCH = 1 << 20
 _MAIN = ("states", "observations", "values", "data", "trajectories", "X")
-_TIME, _RATE, _NAMES = ("time", "times", "t"), ("rate", "fs", "sampling_rate"), ("columns", "names")
+_TIME, RATE, NAMES = ("time", "times", "t"), ("rate", "fs", "sampling_rate"), ("columns", "names")
 
 
-def read_npy(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
-    with path.open("rb") as file:
-        if b"'|O" in file.read(4096):
-            raise ValueError(
-                f"{path} holds Python objects, which could run code. Save plain arrays in an NPZ."
-            )
-    return _batches(str(path), "", np.load(path, mmap_mode="r"), {})
-
-
-def read_npz(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
-    arrays = {}
-    with np.load(path) as archive:
-        for name in archive:
-            try:
-                arrays[name] = np.asarray(archive[name])
-            except ValueError as error:
-                if "pickle" not in str(error):
-                    raise
-                notes.add("Skipped Python objects, which could run code", f"{path.name} ({name})")
-    return _collection(path, arrays, key, notes)
-
-
-def read_mat(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
-    from scipy.io import loadmat, whosmat
-
-    with path.open("rb") as file:
-        check_size(str(path), sum(math.prod(shape) for _, shape, _ in whosmat(file)), 1)
-        variables = {name: value for name, value in loadmat(file).items() if not name.startswith("__")}
-    return _collection(path, dict(_unnest(variables)), key, notes)
-
-
-def read_hdf5(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
-    import h5py
-
-    arrays: dict[str, Any] = {}
-
-    def visit(name: str, node: Any) -> None:
-        # Links, and data that is stored elsewhere, would read other files.
-        if (
-            isinstance(node, h5py.Dataset)
-            and node.shape is not None
-            and not (node.is_virtual or node.external)
-        ):
-            if "MATLAB_class" in node.attrs:
-                check_size(str(path), node.size, 1)
-                node = _without_padding(node[()].T)
-            arrays[name] = node
-        for attribute in (*_RATE, *_NAMES):
-            if attribute in node.attrs:
-                folder = name if isinstance(node, h5py.Group) else name.rpartition("/")[0]
-                arrays[f"{folder}/{attribute}".lstrip("/")] = np.asarray(node.attrs[attribute])
-
-    with h5py.File(path, "r") as file:
-        visit("", file)
-        file.visititems(visit)
-        yield from _collection(path, arrays, key, notes)
-
-
-def _unnest(variables: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
-    """MATLAB's structs and cells become folders."""
-    for name, value in variables.items():
-        if not isinstance(value, np.ndarray):
-            continue
-        if value.dtype.names and value.size == 1:
-            yield from _unnest(
-                {field: value.flat[0][field] for field in value.dtype.names}, f"{prefix}{name}/"
-            )
-        elif value.dtype.hasobject and name.casefold() in _NAMES:
-            yield prefix + name, np.array([str(np.squeeze(cell)) for cell in value.flat])
-        elif value.dtype.hasobject:
-            cells = value.reshape(-1, 1) if value.dtype.names else value.flat
-            yield from _unnest({str(n + 1): cell for n, cell in enumerate(cells)}, f"{prefix}{name}/")
-        else:
-            yield prefix + name, _without_padding(value)
-
-
-def _without_padding(array: np.ndarray) -> np.ndarray:
-    """MATLAB has no vectors."""
-    return array.ravel() if array.ndim == 2 and 1 in array.shape else array
-
-
-def _collection(path: Path, arrays: Mapping[str, Any], key: str | None, notes: Notes) -> Iterator[Table]:
+def tables_of_arrays(path: Path, arrays: Mapping[str, Any], key: str | None, notes: Notes) -> Iterator[Table]:
     folders: dict[str, dict[str, Any]] = {}
     for name, array in arrays.items():
         folder, _, own = name.rpartition("/")
         folders.setdefault(folder, {})[own] = array
-    shared = {name: array for name, array in folders.get("", {}).items() if name.casefold() in _RATE + _NAMES}
+    shared = {name: array for name, array in folders.get("", {}).items() if name.casefold() in RATE + NAMES}
     chosen = [(folder, name) for folder in folders for name in _choose(path, folder, folders[folder], key)]
     if not chosen:
         wanted = "array of numbers" if key is None else f"array {key!r}"
@@ -111,7 +32,7 @@ def _collection(path: Path, arrays: Mapping[str, Any], key: str | None, notes: N
         part = "/".join(filter(None, [folder, name if several else ""])) if len(chosen) > 1 else ""
         source = f"{path}, {'/'.join(filter(None, [folder, name]))}".rstrip(", ")
         if name:
-            yield from _batches(source, part, folders[folder][name], beside)
+            yield from tables_of_array(source, part, folders[folder][name], beside)
         else:
             vectors = {own: array for own, array in folders[folder].items() if _is_vector(own, array)}
             check_size(source, max(map(len, vectors.values())), len(vectors))
@@ -120,9 +41,9 @@ def _collection(path: Path, arrays: Mapping[str, Any], key: str | None, notes: N
             )
     used = {f"{folder}/{name}".lstrip("/") for folder, name in chosen}
     for name, array in arrays.items():
-        known = name.rpartition("/")[2].casefold() in (*_TIME, *_RATE, *_NAMES, "inputs")
+        known = name.rpartition("/")[2].casefold() in (*_TIME, *RATE, *NAMES, "inputs")
         if name not in used and array.ndim > 1 and not known:
-            notes.add("Left out arrays", name.rpartition("/")[2])
+            notes.add(Kind.UNUSED_ARRAYS, name.rpartition("/")[2])
 
 
 def _choose(path: Path, folder: str, arrays: Mapping[str, Any], key: str | None) -> list[str]:
@@ -144,11 +65,11 @@ def _choose(path: Path, folder: str, arrays: Mapping[str, Any], key: str | None)
 
 
 def _is_vector(name: str, array: Any) -> bool:
-    return array.ndim == 1 and array.size > 1 and name.casefold() not in _NAMES
+    return array.ndim == 1 and array.size > 1 and name.casefold() not in NAMES
 
 
 def _rate(source: str, beside: Mapping[str, Any]) -> float | None:
-    for name in _RATE:
+    for name in RATE:
         if name in beside:
             value = np.ravel(beside[name][()]) if beside[name].size == 1 else np.zeros(1)
             if value.dtype.kind not in "iuf" or not 0 < value[0] < np.inf:
@@ -157,7 +78,7 @@ def _rate(source: str, beside: Mapping[str, Any]) -> float | None:
     return None
 
 
-def _batches(source: str, part: str, array: Any, beside: Mapping[str, Any]) -> Iterator[Table]:
+def tables_of_array(source: str, part: str, array: Any, beside: Mapping[str, Any]) -> Iterator[Table]:
     shape, rate = tuple(array.shape), _rate(source, beside)
     if array.dtype.names and array.ndim == 1 and all(array.dtype[n].ndim == 0 for n in array.dtype.names):
         check_size(source, len(array), len(array.dtype.names))
@@ -201,7 +122,7 @@ def _batches(source: str, part: str, array: Any, beside: Mapping[str, Any]) -> I
 def _column_names(
     source: str, shape: tuple[int, ...], width: int, beside: Mapping[str, Any]
 ) -> tuple[list[str], bool]:
-    for key in _NAMES:
+    for key in NAMES:
         if key in beside and beside[key].size == width:
             names = [
                 (x.decode() if isinstance(x, bytes) else str(x)).strip() for x in np.ravel(beside[key][()])

@@ -1,0 +1,51 @@
+"""From a file's bytes to tables. To add a format, write a module with a `Format`, and list it in FORMATS."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from crl.io.formats import acclaim, bvh, delimited, hdf5, mat, npy, parquet, uavdt, xlsx
+from crl.io.formats.base import Head, NoTable
+from crl.io.notes import Notes
+from crl.io.table import Table
+
+# The first that recognises a file reads it. Delimited text takes any text, so it comes last.
+FORMATS = (
+    npy.NPY,
+    hdf5.HDF5,
+    mat.MAT,
+    parquet.PARQUET,
+    xlsx.XLSX,
+    npy.NPZ,
+    bvh.BVH,
+    acclaim.AMC,
+    uavdt.UAVDT,
+    delimited.DELIMITED,
+)
+EXTENSIONS = {extension for each in FORMATS for extension in each.extensions}
+
+
+def read_tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+    """Reads a file by what it holds, whatever its extension. Raises NoTable if it is no recording."""
+    try:
+        head = Head(path)
+        found = next((each for each in FORMATS if each.recognises(head)), None)
+        if found is None or (found is delimited.DELIMITED and acclaim.is_skeleton(head)):
+            raise _refusal(head)
+        yield from found.read(path, key, notes)
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except Exception as error:  # Each library has its own errors for a damaged file.
+        if isinstance(error, ValueError) and (str(path) in str(error) or ".asf" in str(error).lower()):
+            raise
+        raise ValueError(f"{path} is damaged or cut off ({error}). Export it again.") from None
+
+
+def _refusal(head: Head) -> ValueError:
+    path = head.path
+    if head.content.startswith(b"\xd0\xcf\x11\xe0"):
+        return ValueError(f"{path} is an old or encrypted Excel file. Save it as XLSX or CSV.")
+    if head.members is not None:
+        return NoTable(f"{path} is an archive, but neither XLSX nor NPZ. Unpack it, or export it as CSV.")
+    if acclaim.is_skeleton(head):
+        return NoTable(f"{path} is a skeleton. Name its AMC files, and keep it beside them.")
+    return NoTable(f"{path} is in no known format. Unpack it if it is an archive, or export it as CSV.")

@@ -1,0 +1,118 @@
+"""Finds the columns that place a row: its time, its frame and its trial."""
+
+import re
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from crl.io.names import fold
+from crl.io.plan import Column, Layout, Reason, Role
+from crl.io.table import Table
+from crl.io.times import is_named_like_time, is_time, read_times
+from crl.trajectories import Floats
+
+_TRIAL = re.compile(
+    r"(trial|recording|trajectory|run|episode|track|sequence|session|subject)( ?(id|no\.?|number|#))?|id"
+)
+_COUNTER = re.compile(r"(frame|step|sample|index|row)( ?(id|no\.?|number|#))?|#|unnamed: 0")
+_INDEX = ("column 0", "unnamed: 0")  # The index that pandas writes. It runs on through trials and gaps.
+
+
+class Keys(NamedTuple):
+    """The columns of one table that say when, and in which trial, a row was recorded."""
+
+    columns: dict[int, Column]  # By their place in the table. Spare clocks and counters are among them.
+    time: int | None
+    trial: list[int]
+    times: Floats | None  # Each row's: in seconds, or in frames if there is only a counter.
+
+    @property
+    def reserved(self) -> set[int]:
+        """The columns that cannot be measurements. A drive that is set once a trial can mark the trials."""
+        return {n for n, column in self.columns.items() if column.reason != Reason.TIME_RESTARTS}
+
+
+def find_keys(table: Table, layout: Layout) -> Keys:
+    asked = (*layout.columns, *layout.inputs, *chain(*(members for _, members in layout.objects)))
+    taken = {table.find(name) for name in asked}
+    free = {n: fold(name) for n, name in enumerate(table.names) if n not in taken}
+    trial = _trial_columns(table, free, layout)
+    free = {n: name for n, name in free.items() if n not in trial}
+    counters, clocks = _counters(table, free), _clocks(table, free)
+    if layout.time is not None and (time := table.find(layout.time)) is not None:
+        clocks[time] = Reason.OPTION
+    else:  # Of a date and a time of day, the one that changes more often.
+        time = max(clocks, key=lambda n: len(set(table.columns[n][:200].tolist())), default=None)
+    clock = next((n for n in counters if free[n] not in _INDEX), None) if time is None else time
+    times = None if clock is None else read_times(table, clock, layout.decimal)
+    unmarked = not trial and table.trials is None
+    if unmarked and times is not None and (marker := _column_that_marks_restarts(table, times)) is not None:
+        trial = {marker: Reason.TIME_RESTARTS}
+
+    roles = dict.fromkeys(counters, (Role.IGNORED, Reason.ROW_NUMBERS))
+    roles |= dict.fromkeys(clocks, (Role.IGNORED, Reason.SECOND_CLOCK))
+    roles |= {n: (Role.TRIAL, reason) for n, reason in trial.items()}
+    if clock is not None:
+        roles[clock] = (Role.FRAME, Reason.NAME) if time is None else (Role.TIME, clocks[time])
+    return Keys({n: Column(table.names[n], *role) for n, role in roles.items()}, time, list(trial), times)
+
+
+def _trial_columns(table: Table, free: dict[int, str], layout: Layout) -> dict[int, Reason]:
+    if layout.trial or table.trials is not None:
+        return {n: Reason.OPTION for name in layout.trial if (n := table.find(name)) is not None}
+    return {
+        n: Reason.NAME
+        for n, name in free.items()
+        if _TRIAL.fullmatch(name) and _holds_labels(table.columns[n])
+    }
+
+
+def _counters(table: Table, free: dict[int, str]) -> list[int]:
+    blank_header = table.named and table.lines is not None
+    named = (
+        n for n, name in free.items() if _COUNTER.fullmatch(name) or (name == "column 0" and blank_header)
+    )
+    return [n for n in named if _rises(table.columns[n])]
+
+
+def _clocks(table: Table, free: dict[int, str]) -> dict[int, Reason]:
+    clocks = {n: Reason.DATES for n in free if is_time(table.columns[n][0])}
+    for n, name in free.items():
+        if is_named_like_time(name) and (name != "t" or _rises(table.columns[n])):
+            clocks.setdefault(n, Reason.NAME)
+    if not table.named and len(table.names) > 1 and 0 in free and _is_even(table.columns[0]):
+        clocks.setdefault(0, Reason.EVEN_STEPS)
+    return clocks
+
+
+def _column_that_marks_restarts(table: Table, times: Floats) -> int | None:
+    restarts = np.diff(times) < 0
+    if restarts.any() and restarts.mean() < 0.4:
+        for n, cells in enumerate(table.columns):
+            marks = np.array_equal(cells[1:] != cells[:-1], restarts) and _holds_labels(cells)
+            if marks and len(set(cells.tolist())) == restarts.sum() + 1:
+                return n
+    return None
+
+
+def _leading_numbers(cells: np.ndarray) -> Floats:
+    texts = pd.Series(cells[:200]).astype(str).str.replace(",", ".")
+    return pd.to_numeric(texts, errors="coerce").to_numpy(np.float64)
+
+
+def _holds_labels(cells: np.ndarray) -> bool:
+    """Text, or whole numbers, that are not different in every row."""
+    numbers = _leading_numbers(cells)
+    return not (numbers % 1 > 0).any() and len(set(cells.tolist())) <= max(1, len(cells) / 2)
+
+
+def _rises(cells: np.ndarray) -> bool:
+    steps = np.diff(_leading_numbers(cells))
+    return max((steps > 0).sum(), (steps < 0).sum()) > 3 * min((steps > 0).sum(), (steps < 0).sum())
+
+
+def _is_even(cells: np.ndarray) -> bool:
+    steps = np.diff(_leading_numbers(cells))
+    return len(steps) > 3 and steps.min() > 0 and np.ptp(steps) < 0.05 * steps.mean()

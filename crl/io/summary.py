@@ -1,0 +1,126 @@
+"""Puts a plan and its notes into words. The rest of the reader writes no sentence but its errors."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from crl.io.names import listed
+from crl.io.notes import Kind, Note
+from crl.io.plan import Column, Plan, Reason, Role
+from crl.io.sampling import Piece
+
+_MOST_SUBJECTS, _MOST_COLUMNS_OF_A_KIND = 30, 40
+
+
+class _Wording(NamedTuple):
+    remark: str
+    unit: str  # What the note's amount counts.
+    subject: str = "{subject}"  # Filled in from the note's details.
+
+
+_NOTES = {
+    Kind.OTHER_FILES: _Wording("Skipped files that are no recordings", "file"),
+    Kind.SUBFOLDERS: _Wording("Skipped subfolders", "folder"),
+    Kind.UNLIKE_FILES: _Wording("Skipped a file that is unlike the others in its folder", "file", "{error}"),
+    Kind.UNUSED_SHEETS: _Wording(
+        "Skipped sheets that are hidden or hold no table", "sheet", "{subject} ({sheet})"
+    ),
+    Kind.UNUSED_ARRAYS: _Wording("Left out arrays", "array"),
+    Kind.PYTHON_OBJECTS: _Wording(
+        "Skipped Python objects, which could run code", "array", "{subject} ({array})"
+    ),
+    Kind.FOOTER: _Wording("Skipped text below the table", "row", "{subject}, line {line}"),
+    Kind.ROWS_WITHOUT_TIME: _Wording("Skipped rows without a time", "row"),
+    Kind.REPEATED_ROWS: _Wording("Skipped rows that come twice", "row"),
+    Kind.POSSIBLE_DROPOUTS: _Wording(
+        "Possible dropouts, kept as they are", "cell", "{subject} ({column} is {value:g} at frame {frame})"
+    ),
+    Kind.EMPTY_RECORDINGS: _Wording("Left out recordings with under two complete rows", "recording"),
+    Kind.INCOMPLETE_ENDS: _Wording("Cut off incomplete rows at an end", "row"),
+    Kind.LONG_GAPS: _Wording("Split at long gaps", "gap"),
+    Kind.SHORT_GAPS: _Wording("Filled short gaps", "row"),
+    Kind.UNEVEN_TIMES: _Wording("Resampled uneven times", "row"),
+    Kind.UPSAMPLED: _Wording("Interpolated to a higher rate than was recorded", "row"),
+    Kind.SHORT_PIECES: _Wording("Left out stretches of under {least} frames", "row"),
+}
+_REASONS = {
+    Reason.OPTION: "given by an option",
+    Reason.EARLIER_PLAN: "as in the recordings that were fitted",
+    Reason.NAME: "known by its name",
+    Reason.DATES: "holds dates or clock times",
+    Reason.EVEN_STEPS: "comes first, and rises in even steps",
+    Reason.TIME_RESTARTS: "changes wherever time starts again",
+    Reason.NUMBERS: "holds numbers",
+    Reason.SIGNAL: "chosen from the signal",
+    Reason.ROW_NUMBERS: "only counts the rows",
+    Reason.SECOND_CLOCK: "another column gives the time",
+    Reason.NO_NUMBERS: "holds no numbers",
+    Reason.CONSTANT: "never changes within a recording",
+    Reason.NOT_IN_FIRST_TABLE: "the first file lacks it",
+    Reason.NOT_CHOSEN: "not among the chosen columns",
+}
+# The decisions that a user may not expect. Notes reach the report, so none names an unchosen column.
+_NOTED_COLUMNS = {
+    Reason.TIME_RESTARTS: "Time starts again wherever this column changes, so it marks the trials",
+    Reason.NO_NUMBERS: "Left out columns without numbers",
+    Reason.NOT_IN_FIRST_TABLE: "Left out columns that the first file lacks",
+    Reason.CONSTANT: "Left out constant columns",
+}
+
+
+def sentences(columns: Iterable[Column], notes: Iterable[Note]) -> list[str]:
+    """Each kind of remark comes once, with all that it concerns."""
+    subjects: dict[str, dict[str, None]] = {}
+    for column in columns:
+        if column.reason in _NOTED_COLUMNS:
+            subjects.setdefault(_NOTED_COLUMNS[column.reason], {})[column.name] = None
+    for note in notes:
+        subject = _NOTES[note.kind].subject.format(subject=note.subject, **note.details)
+        subjects.setdefault(_remark(note), {})[subject] = None
+    return [f"{remark}: {listed(list(named), _MOST_SUBJECTS)}" for remark, named in subjects.items()]
+
+
+def overview(plan: Plan, pieces: Iterable[Piece]) -> list[str]:
+    layout, lengths = plan.layout, Counter[str]()
+    for piece in pieces:
+        lengths[piece.recording] += len(piece.values)
+    rate = f"{layout.rate:.4g} frames a second, from {_span(plan.recorded_rates, '.4g')} in the files"
+    if not layout.timed:
+        rate = "not stated" + f", and {1 / (layout.rate or 1):.4g} rows make a frame" * (layout.rate != 1)
+    lines = {
+        "Recordings": f"{len(lengths):,} ({listed(list(lengths), 8)})",
+        "Frames": f"{_span([*lengths.values()], ',')} a recording",
+        "Rate": rate,
+        "Columns": f"{len(layout.columns)} ({listed(layout.columns, 16)})",
+        "Objects": listed([name for name, _ in layout.objects], 16),
+        "Inputs": listed(layout.inputs, 16),
+        "Time column": listed(plan.names(Role.TIME), 4),
+        "Trial column": listed(plan.names(Role.TRIAL), 4),
+    }
+    return [f"{label}: {text}" for label, text in lines.items() if text]
+
+
+def explanation(plan: Plan, notes: Sequence[Note]) -> list[str]:
+    """Every decision with its reason, and the counts."""
+    alike: dict[tuple[Role, Reason], list[str]] = {}
+    for name, role, reason in sorted(plan.columns, key=lambda column: list(Role).index(column.role)):
+        alike.setdefault((role, reason), []).append(name)
+    lines = ["The role of each column, and why:"]
+    for (role, reason), names in alike.items():
+        lines.append(f"  {role:<8} {listed(names, _MOST_COLUMNS_OF_A_KIND)} ({_REASONS[reason]})")
+    if plan.rate_reason is not None:
+        lines.append(f"The rate is {_REASONS[plan.rate_reason]}.")
+    if plan.counts:
+        lines.append("What was left out, repaired or found suspect:")
+    remarks = {note.kind: _remark(note) for note in notes}
+    for kind, count in plan.counts.items():
+        lines.append(f"  {remarks[kind]}: {count:,} {_NOTES[kind].unit}{'s' * (count != 1)}")
+    return lines
+
+
+def _remark(note: Note) -> str:
+    return _NOTES[note.kind].remark.format(**note.details)
+
+
+def _span(values: Sequence[float], spelling: str) -> str:
+    return " to ".join(dict.fromkeys(format(value, spelling) for value in (min(values), max(values))))
