@@ -39,13 +39,8 @@ Time = Annotated[str | None, _reading(metavar="COLUMN", help='The time column, i
 Trial = Annotated[
     Names, _reading(metavar="COLUMN", help="What tells a table's trials apart. May be repeated.")
 ]
-Columns = Annotated[
-    Names,
-    _reading("--columns", "--values", metavar="A,B", help="What to model, if not every column. Takes *."),
-]
-Inputs = Annotated[
-    Names, _reading("--inputs", "--input", metavar="A,B", help="Known drives, such as commands.")
-]
+Columns = Annotated[Names, _reading(metavar="A,B", help="What to model, if not every column. Takes *.")]
+Inputs = Annotated[Names, _reading(metavar="A,B", help="Known drives, such as commands.")]
 Objects = Annotated[
     Names,
     _reading("--object", metavar="NAME[=A,B]", help="One object's columns: those listed, or else NAME*."),
