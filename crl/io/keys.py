@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from crl.io.names import fold
-from crl.io.plan import Column, Layout, Reason, Role
+from crl.io.plan import Column, Layout, Plan, Reason, Role
 from crl.io.table import Table
 from crl.io.times import is_named_like_time, is_time, read_times
 from crl.trajectories import Floats
@@ -34,15 +34,21 @@ class Keys(NamedTuple):
         return {n for n, column in self.columns.items() if column.reason != Reason.TIME_RESTARTS}
 
 
-def find_keys(table: Table, layout: Layout) -> Keys:
+def find_keys(table: Table, layout: Layout, earlier: Plan | None) -> Keys:
+    """An option decides first, then an earlier plan, and then what the table itself suggests."""
     asked = (*layout.columns, *layout.inputs, *chain(*(members for _, members in layout.objects)))
     taken = {table.find(name) for name in asked}
     free = {n: fold(name) for n, name in enumerate(table.names) if n not in taken}
     trial = _trial_columns(table, free, layout)
+    if not layout.trial and table.trials is None:
+        trial |= dict.fromkeys(_planned(table, free, earlier, Role.TRIAL), Reason.EARLIER_PLAN)
     free = {n: name for n, name in free.items() if n not in trial}
     counters, clocks = _counters(table, free), _clocks(table, free)
     if layout.time is not None and (time := table.find(layout.time)) is not None:
         clocks[time] = Reason.OPTION
+    elif len(planned := _planned(table, free, earlier, Role.TIME)) == 1:
+        time = planned[0]
+        clocks[time] = Reason.EARLIER_PLAN
     else:  # Of a date and a time of day, the one that changes more often.
         time = max(clocks, key=lambda n: len(set(table.columns[n][:200].tolist())), default=None)
     clock = next((n for n in counters if free[n] not in _INDEX), None) if time is None else time
@@ -57,6 +63,12 @@ def find_keys(table: Table, layout: Layout) -> Keys:
     if clock is not None:
         roles[clock] = (Role.FRAME, Reason.NAME) if time is None else (Role.TIME, clocks[time])
     return Keys({n: Column(table.names[n], *role) for n, role in roles.items()}, time, list(trial), times)
+
+
+def _planned(table: Table, free: dict[int, str], earlier: Plan | None, role: Role) -> list[int]:
+    """A made-up name says only where a column stood, which need not hold for another file."""
+    names = {fold(name) for name in earlier.names(role)} if earlier and table.named else set()
+    return [n for n, name in free.items() if name in names]
 
 
 def _trial_columns(table: Table, free: dict[int, str], layout: Layout) -> dict[int, Reason]:

@@ -37,7 +37,7 @@ class Planner:
                 table.require(self.asked.time, "Check --time.")
             for name in self.asked.trial:
                 table.require(name, "Check --trial.")
-        keys = find_keys(table, self.layout)
+        keys = find_keys(table, self.layout, self.earlier)
         if settles:
             self.first, self.layout = table.source, _choose_columns(table, keys, self.asked)
         for column in self._columns(table, keys):

@@ -1,0 +1,110 @@
+"""The plan says what became of every column, counts what was left out, and carries over to other files."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from crl.cli import app
+from crl.io import formats, read
+from crl.io.formats.base import Format
+from crl.io.table import Table
+from crl.runs import settings
+
+TIME = np.arange(20) / 4
+DROPS = pd.DataFrame(
+    {"drop": np.repeat([1, 2], 20), "time": np.tile(TIME, 2), "x": np.sin(3 * np.arange(40.0))}
+)
+
+
+def saved_again(plan, path):
+    settings.write(path, settings.Settings("crl params", plan, [], "problem", "model"))
+    return settings.read(path).plan
+
+
+def test_every_column_has_a_role_and_a_reason():
+    data = read(DROPS.assign(row=range(40), input_0=np.arange(40) % 3, gain=2, operator="Ann"))
+    assert set(data.plan.columns) == {
+        ("drop", "trial", "time_restarts"),
+        ("time", "time", "name"),
+        ("x", "value", "numbers"),
+        ("row", "ignored", "row_numbers"),
+        ("input_0", "input", "name"),
+        ("gain", "ignored", "constant"),
+        ("operator", "ignored", "no_numbers"),
+    }
+    assert (data.plan.layout.rate, data.plan.rate_reason, data.plan.recorded_rates) == (4, "signal", (4, 4))
+
+
+def test_options_override_the_plan():
+    data = read(DROPS.assign(y=DROPS["x"] ** 2), trial="drop", time="time", columns="y", rate=2)
+    assert {name: reason for name, _, reason in data.plan.columns} == {
+        "drop": "option",
+        "time": "option",
+        "y": "option",
+        "x": "not_chosen",
+    }
+    assert (data.plan.layout.rate, data.plan.rate_reason) == (2, "option")
+
+
+def test_what_is_left_out_is_counted_and_inspect_prints_it(tmp_path):
+    frame = DROPS.iloc[[0, 1, 2, 2, 2, *range(3, 24)]].rename(columns={"drop": "trial"})
+    frame.loc[[0, 1, 10], "x"] = np.nan
+    frame.loc[19, "time"] = np.nan
+    (tmp_path / "a.csv").write_text(frame.to_csv(index=False) + "Exported on Monday\n")
+    (tmp_path / "photo.png").write_bytes(b"\x89PNG\0")
+    assert read(tmp_path).plan.counts == {
+        "other_files": 1,
+        "footer": 1,
+        "rows_without_time": 1,
+        "repeated_rows": 2,
+        "incomplete_ends": 2,
+        "short_gaps": 1,
+        "short_pieces": 4,
+    }
+    printed = CliRunner().invoke(app, ["inspect", str(tmp_path)]).output
+    assert "trial    trial (known by its name)" in printed
+    assert "Left out stretches of under 6 frames: 4 rows" in printed
+
+
+def test_a_saved_plan_comes_back_the_same(tmp_path):
+    plan = read(DROPS.assign(gain=2).drop(7)).plan
+    assert plan.counts == {"short_gaps": 1}
+    assert saved_again(plan, tmp_path / "run.json") == plan
+
+
+def test_neither_the_report_nor_the_saved_plan_names_what_was_kept_out(tmp_path):
+    DROPS.assign(diagnosis="flu").drop(7).to_csv(tmp_path / "alice.csv", index=False)
+    data = read(tmp_path / "alice.csv", columns="x")
+    saved_again(data.plan, tmp_path / "run.json")
+    text = (tmp_path / "run.json").read_text()
+    assert json.loads(text)["plan"]["columns_not_chosen"] == 1
+    assert "diagnosis" in data.explain()
+    assert "diagnosis" not in text + str(data)
+    assert "alice" not in text
+
+
+def test_an_earlier_plan_tells_the_trials_where_the_new_table_cannot():
+    interleaved = read(DROPS.sort_values(["time", "drop"]), like=read(DROPS))
+    np.testing.assert_array_equal(np.concatenate(interleaved.X)[:, 0], DROPS["x"])
+    assert interleaved.groups == ["table:1", "table:2"]
+    assert ("drop", "trial", "earlier_plan") in interleaved.plan.columns
+
+
+@pytest.mark.parametrize(("option", "recorded"), [(None, 4), ("elapsed", 8)])
+def test_an_earlier_plan_chooses_the_clock_unless_an_option_does(option, recorded):
+    two_clocks = DROPS.assign(elapsed=np.arange(40) / 8).iloc[:, ::-1]
+    assert read(two_clocks, time=option, like=read(DROPS)).plan.recorded_rates == (recorded, recorded)
+
+
+def test_a_new_format_needs_one_entry(tmp_path, monkeypatch):
+    def tables(path, key, notes):
+        yield Table(str(path), ["level"], [np.frombuffer(path.read_bytes()[4:], np.uint8)], rate=50)
+
+    logger = Format((".log8",), lambda head: head.content.startswith(b"LOG8"), tables)
+    monkeypatch.setattr(formats, "FORMATS", (logger, *formats.FORMATS))
+    (tmp_path / "a.log8").write_bytes(b"LOG8" + bytes(range(8)))
+    data = read(tmp_path / "a.log8")
+    assert (data.X[0][:, 0].tolist(), data.rate) == (list(range(8)), 50)
