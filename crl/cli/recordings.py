@@ -54,6 +54,7 @@ Array = Annotated[str | None, _reading(metavar="NAME", help="Which array of an N
 Decimal = Annotated[
     str | None, _reading(metavar="MARK", help="The decimal mark, where a file leaves it open.")
 ]
+Clock = Annotated[str | None, _reading(metavar="mm:ss|hh:mm", help="What times such as 12:30 mean.")]
 Seed = Annotated[int, _training(min=0, help="The same seed gives the same result.")]
 Device = Annotated[str, _training(help="cpu, or cuda for a GPU.")]
 Restarts = Annotated[int, _training(min=1, max=100, help="Independent starts, of which the best is kept.")]
@@ -73,6 +74,7 @@ def inspect(
     window: Window = None,
     array: Array = None,
     decimal: Decimal = None,
+    clock: Clock = None,
 ) -> None:
     """Show what is read from your files: the recordings, each column's role, and what is left out."""
     with plain_errors():
@@ -100,6 +102,7 @@ def params(
     window: Window = None,
     array: Array = None,
     decimal: Decimal = None,
+    clock: Clock = None,
     lag: Annotated[
         int | None,
         _training(min=1, max=16, help="Frames that a step reads. By default, the least that serves."),
@@ -148,6 +151,7 @@ def mixing(
     window: Window = None,
     array: Array = None,
     decimal: Decimal = None,
+    clock: Clock = None,
     n_latents: Annotated[
         int | None,
         _training(min=1, help="Variables that describe a frame. By default 8, or as many as there are."),
@@ -188,6 +192,7 @@ def apply(
     file_rate: FileRate = None,
     array: Array = None,
     decimal: Decimal = None,
+    clock: Clock = None,
 ) -> None:
     """Write a run's table and report for new recordings, with its columns and at its rate."""
     with plain_errors():
@@ -201,7 +206,7 @@ def _layout(context: typer.Context) -> "Layout":
 
     given = context.params
     plain: Any = {
-        name: given.get(name) for name in ("time", "rate", "file_rate", "window", "array", "decimal")
+        name: given.get(name) for name in ("time", "rate", "file_rate", "window", "array", "decimal", "clock")
     }
     lists: Any = {name: _split(given.get(name) or []) for name in ("columns", "inputs")}
     pairs = (each.partition("=") for each in given.get("objects") or [])

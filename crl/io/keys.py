@@ -52,7 +52,7 @@ def find_keys(table: Table, layout: Layout, earlier: Plan | None) -> Keys:
     else:  # Of a date and a time of day, the one that changes more often.
         time = max(clocks, key=lambda n: len(set(table.columns[n][:200].tolist())), default=None)
     clock = next((n for n in counters if free[n] not in _INDEX), None) if time is None else time
-    times = None if clock is None else read_times(table, clock, layout.decimal)
+    times = None if clock is None else read_times(table, clock, layout.decimal, layout.clock)
     unmarked = not trial and table.trials is None
     if unmarked and times is not None and (marker := _column_that_marks_restarts(table, times)) is not None:
         trial = {marker: Reason.TIME_RESTARTS}

@@ -16,7 +16,7 @@ from crl.io.table import Table
 
 _INPUT = re.compile(r"input ?\d*")
 # What describes the files and not the model, and so may differ from an earlier plan.
-_OPTIONS_OF_THE_FILES = ("time", "trial", "file_rate", "array", "decimal")
+_OPTIONS_OF_THE_FILES = ("time", "trial", "file_rate", "array", "decimal", "clock")
 
 
 class Planner:

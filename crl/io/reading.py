@@ -42,6 +42,7 @@ def read(
     window: int | None = None,
     array: str | None = None,
     decimal: str | None = None,
+    clock: str | None = None,
     like: Dataset | None = None,
 ) -> Dataset:
     """Reads recordings in any of the formats of docs/recordings.md.
@@ -64,6 +65,8 @@ def read(
     array : str
         Which array of an NPZ, MAT or HDF5 file to read.
     decimal : "." or ","
+    clock : "mm:ss" or "hh:mm"
+        What times such as 12:30 mean, where the file leaves that open.
     like : Dataset
         Takes its columns and rate, so that a model fitted to it serves these recordings too.
     """
@@ -73,7 +76,17 @@ def read(
 
     groups = tuple((name, names(members)) for name, members in (objects or {}).items())
     layout = Layout(
-        time, names(trial), names(columns), names(inputs), groups, rate, file_rate, window, array, decimal
+        time,
+        names(trial),
+        names(columns),
+        names(inputs),
+        groups,
+        rate,
+        file_rate,
+        window,
+        array,
+        decimal,
+        clock=clock,
     )
     return read_dataset(sources, layout, None if like is None else like.plan)
 
@@ -223,5 +236,7 @@ def _check(layout: Layout) -> None:
         check_integer("window", layout.window, minimum=_LEAST_FRAMES)
     if layout.decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", got {layout.decimal!r}.')
+    if layout.clock not in (None, "mm:ss", "hh:mm"):
+        raise ValueError(f'clock must be "mm:ss" or "hh:mm", got {layout.clock!r}.')
     if layout.objects and layout.columns:
         raise ValueError("The objects already say which columns to use. Leave out --columns.")

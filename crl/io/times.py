@@ -27,7 +27,7 @@ _CLOCK = re.compile(r"\d+:\d\d(:\d\d)?([.,]\d+)?")
 _DATE = re.compile(
     r"\d{1,4}[-/. ](\d\d?|[^\W\d]{3,9}\.?)[-/. ]\d{2,4}(?!\d)|\d+:\d\d|[^\W\d]{3,9} \d\d?, \d{4}"
 )
-_DAY = 86400.0
+_HOUR, _DAY = 3600.0, 86400.0
 
 
 def is_time(cell: Any) -> bool:
@@ -46,7 +46,7 @@ def is_named_like_time(name: str) -> bool:
     return known and any(word in _WORDS or word == "seconds" for word in words)
 
 
-def read_times(table: Table, column: int, decimal: str | None) -> Floats:
+def read_times(table: Table, column: int, decimal: str | None, clock: str | None) -> Floats:
     """Numbers keep their zero. Dates and clock times count from the earliest."""
     cells, name = table.columns[column], table.names[column]
     first = next((cell for cell in cells if not is_missing(cell)), None)
@@ -59,7 +59,7 @@ def read_times(table: Table, column: int, decimal: str | None) -> Floats:
     if cells.dtype.kind == "m":
         readings = [_seconds(pd.Series(cells))]
     elif _CLOCK.fullmatch(str(first)):
-        readings = [_clock(texts)]
+        readings = [_clock(texts, _counts_minutes(table, name, texts, clock))]
     else:
         readings = _dates(texts)
     readings.sort(key=lambda seconds: np.isnan(seconds).sum())
@@ -92,14 +92,42 @@ def _check_order_of_day_and_month(table: Table, texts: pd.Series, readings: list
         raise table.error(row, f"is the day or the month first in {texts[row]!r}? Write dates as 2024-12-31.")
 
 
-def _clock(texts: pd.Series) -> Floats:
-    """With one colon it is minutes and seconds if there are fractions, and else hours and minutes."""
+def _counts_minutes(table: Table, name: str, texts: pd.Series, clock: str | None) -> bool:
+    """Whether a time with one colon is minutes and seconds, and not hours and minutes."""
+    colons = texts.str.count(":")
+    if not (colons == 1).any():
+        return False
+    if clock is not None:
+        return clock == "mm:ss"
+    if stated := re.search(r"\b(?:(m+|min):(?:s+|sec)|h+:(?:m+|min))\b", fold(name)):
+        return stated[1] is not None
+    # Only seconds have fractions, and only a stopwatch goes from 59:59 to 1:00:00.
+    passes_the_hour = (texts.str.startswith("59:") & (colons == 1) & (colons.shift(-1) == 2)).any()
+    if texts[colons == 1].str.contains(".", regex=False).any() or passes_the_hour:
+        return True
+    row = int((colons == 1).argmax())
+    raise table.error(
+        row,
+        f"is {texts[row][:40]!r} minutes and seconds, or hours and minutes? Say so with --clock mm:ss or "
+        "--clock hh:mm.",
+    )
+
+
+def _clock(texts: pd.Series, counts_minutes: bool) -> Floats:
+    """A clock starts again at midnight, and one without hours at the full hour."""
     short = texts.str.count(":") == 1
-    whole = "0:" + texts if texts.str.contains(".", regex=False).any() else texts + ":00"
+    whole = "0:" + texts if counts_minutes else texts + ":00"
     seconds = _seconds(pd.to_timedelta(texts.mask(short, whole), errors="coerce"))
-    known = ~np.isnan(seconds)
-    seconds[known] += _DAY * np.cumsum(np.diff(seconds[known], prepend=seconds[known][:1]) < -0.9 * _DAY)
-    return seconds - np.min(seconds[known], initial=np.inf)
+    known = seconds[~np.isnan(seconds)]
+    steps = np.diff(known, prepend=known[:1])
+    if counts_minutes and not (texts.str.count(":") == 2).any():
+        # A trial of nearly an hour ends like this too, so the step across must be an ordinary one.
+        period, wraps = _HOUR, (steps < 0) & (np.abs(steps + _HOUR) <= 2 * np.median(np.abs(steps)))
+    else:
+        period, wraps = _DAY, steps < -0.9 * _DAY
+    known += period * np.cumsum(wraps)
+    seconds[~np.isnan(seconds)] = known
+    return seconds - np.min(known, initial=np.inf)
 
 
 def _dates(texts: pd.Series) -> list[Floats]:

@@ -1,0 +1,44 @@
+"""With no option, the reader keeps the data, or stops and names the option that decides."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from crl.cli import app
+from crl.io import read
+
+TIME = np.arange(40) / 10
+X = np.sin(5 * TIME)
+WAVE = pd.DataFrame({"time": TIME, "x": X})
+
+
+def stopwatch(first, name="time", spelling=lambda n: f"{n // 60:02}:{n % 60:02}"):
+    return pd.DataFrame({name: [spelling(n) for n in range(first, first + 40)], "x": X})
+
+
+def test_a_time_with_one_colon_needs_its_meaning(tmp_path):
+    stopwatch(40).to_csv(path := tmp_path / "a.csv", index=False)
+    with pytest.raises(ValueError, match=r"line 2: is '00:40' minutes .* --clock mm:ss"):
+        read(path)
+    assert read(path, clock="hh:mm").rate == pytest.approx(1 / 60, rel=1e-4)
+    assert read(path, like=read(path, clock="mm:ss")).plan.recorded_rates == (1, 1)
+    assert "Rate: 1 frames" in CliRunner().invoke(app, ["inspect", str(path), "--clock", "mm:ss"]).output
+    with pytest.raises(ValueError, match="clock must be"):
+        read(path, clock="minutes")
+
+
+@pytest.mark.parametrize(
+    ("frame", "rate"),
+    [
+        (stopwatch(40, "Time (mm:ss)"), 1),
+        (stopwatch(40, "Time [h:mm]"), 1 / 60),
+        (stopwatch(5990, "min:sec"), 1),
+        (stopwatch(3580, spelling=lambda n: f"{n // 60 % 60:02}:{n % 60:02}.0"), 1),
+        (stopwatch(3580, spelling=lambda n: "1:" * (n >= 3600) + f"{n // 60 % 60:02}:{n % 60:02}"), 1),
+    ],
+)
+def test_a_file_can_say_what_its_clock_counts(frame, rate):
+    data = read(frame)
+    assert data.rate == pytest.approx(rate, rel=1e-4)
+    np.testing.assert_array_equal(data.X[0][:, 0], X)
