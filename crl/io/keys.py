@@ -33,6 +33,10 @@ class Keys(NamedTuple):
         """The columns that cannot be measurements. A drive that is set once a trial can mark the trials."""
         return {n for n, column in self.columns.items() if column.reason != Reason.TIME_RESTARTS}
 
+    def labels(self, table: Table) -> list[np.ndarray]:
+        """The cells that together name each row's trial."""
+        return [table.columns[n] for n in self.trial] if table.trials is None else [table.trials]
+
 
 def find_keys(table: Table, layout: Layout, earlier: Plan | None) -> Keys:
     """An option decides first, then an earlier plan, and then what the table itself suggests."""

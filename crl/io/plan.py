@@ -31,7 +31,6 @@ class Reason(StrEnum):
     SECOND_CLOCK = "second_clock"
     NO_NUMBERS = "no_numbers"
     CONSTANT = "constant"
-    NOT_IN_FIRST_TABLE = "not_in_first_table"
     NOT_CHOSEN = "not_chosen"
 
 

@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import chain
 
 import numpy as np
+import pandas as pd
 
 from crl.io.keys import Keys, find_keys
 from crl.io.names import fold, listed, natural_order
 from crl.io.numbers import read_numbers
 from crl.io.plan import Column, Layout, Plan, Reason, Role
 from crl.io.table import Table
+from crl.trajectories import Floats
 
 _INPUT = re.compile(r"input ?\d*")
 # What describes the files and not the model, and so may differ from an earlier plan.
@@ -29,6 +32,7 @@ class Planner:
         self.asked, self.layout, self.earlier = asked, asked, earlier
         self.columns: dict[tuple[str, Role], Column] = {}
         self.first = ""  # The table that settled the layout.
+        self.unmatched: dict[str, str] = {}  # Measurements that it lacks, each with a table that has it.
 
     def plan(self, table: Table) -> Keys:
         settles = self.earlier is None and not self.first
@@ -43,6 +47,20 @@ class Planner:
         for column in self._columns(table, keys):
             self.columns.setdefault((column.name, column.role), column)
         return keys
+
+    def snapshot(self) -> "Planner":
+        """A copy to go back to if a file is skipped after all."""
+        other = copy(self)
+        other.columns, other.unmatched = dict(self.columns), dict(self.unmatched)
+        return other
+
+    def check_that_tables_agree(self) -> None:
+        if self.unmatched:
+            raise ValueError(
+                f"{self.first} has no numbers for {listed(list(self.unmatched), 8)}, which "
+                f"{next(iter(self.unmatched.values()))} has. Leave that file out, or choose the columns that "
+                "all files have with --columns."
+            )
 
     def drop_constants(self, names: Iterable[str]) -> None:
         constant = set(names)
@@ -68,12 +86,21 @@ class Planner:
             if n in modelled and (n not in keys.columns or modelled[n].role == Role.INPUT):
                 yield modelled[n]
             elif n not in keys.columns:
-                yield Column(name, Role.IGNORED, Reason.NOT_CHOSEN if chosen else self._why_unused(table, n))
+                yield Column(
+                    name, Role.IGNORED, Reason.NOT_CHOSEN if chosen else self._why_unused(table, keys, n)
+                )
 
-    def _why_unused(self, table: Table, column: int) -> Reason:
-        if not _holds_numbers(table, column, self.layout):
+    def _why_unused(self, table: Table, keys: Keys, column: int) -> Reason:
+        if (values := _numbers(table, column, self.layout)) is None:
             return Reason.NO_NUMBERS
-        return Reason.NOT_CHOSEN if table.source == self.first else Reason.NOT_IN_FIRST_TABLE
+        if table.source == self.first:
+            return Reason.NOT_CHOSEN
+        trials = pd.Series(values).groupby(
+            keys.labels(table) or np.zeros(len(values)), sort=False, dropna=False
+        )
+        if (trials.max() > trials.min()).any():
+            self.unmatched.setdefault(table.names[column], table.source)
+        return Reason.CONSTANT
 
 
 def _choose_columns(table: Table, keys: Keys, layout: Layout) -> Layout:
@@ -101,7 +128,7 @@ def _choose_columns(table: Table, keys: Keys, layout: Layout) -> Layout:
         raise ValueError(f"Every object needs as many columns as the others, but {listed(sizes, 8)}.")
     columns = tuple(chain(*(members for _, members in objects))) or expand(layout.columns, "--columns")
     if not columns:
-        columns = tuple(name for name in free if _holds_numbers(table, table.names.index(name), layout))
+        columns = tuple(name for name in free if _numbers(table, table.names.index(name), layout) is not None)
     if objects and len({*columns, *inputs}) < len(columns) + len(inputs):
         raise ValueError("A column belongs to two objects, or is an input as well. Give each one role.")
     if not (columns := tuple(name for name in columns if name not in inputs)):
@@ -109,6 +136,6 @@ def _choose_columns(table: Table, keys: Keys, layout: Layout) -> Layout:
     return replace(layout, columns=columns, inputs=inputs, objects=objects)
 
 
-def _holds_numbers(table: Table, column: int, layout: Layout) -> bool:
+def _numbers(table: Table, column: int, layout: Layout) -> Floats | None:
     values = read_numbers(table, column, layout.decimal)
-    return values is not None and not np.isnan(values).all()
+    return None if values is None or np.isnan(values).all() else values

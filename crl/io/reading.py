@@ -123,7 +123,7 @@ class _DatasetBuilder:
         stems, names = (Counter(getattr(file.path, part) for file in files) for part in ("stem", "name"))
         for file in files:
             path, before = file.path, len(self.pieces)
-            columns = dict(self.planner.columns) if file.odd else {}
+            undo = self.planner.snapshot() if file.odd else None
             stem = (
                 path.stem
                 if stems[path.stem] == 1
@@ -137,9 +137,9 @@ class _DatasetBuilder:
             except ValueError as error:
                 if isinstance(error, NoTable) and not file.asked_for:
                     self.notes.add(Kind.OTHER_FILES, path.name)
-                elif file.odd and before:
+                elif undo is not None and before:
                     del self.pieces[before:]
-                    self.planner.columns = columns
+                    self.planner = undo
                     self.notes.add(Kind.UNLIKE_FILES, path.name, error=str(error))
                 else:
                     raise
@@ -167,6 +167,7 @@ class _DatasetBuilder:
 
     def finish(self, least: int) -> Dataset:
         planner = self.planner
+        planner.check_that_tables_agree()
         if not self.pieces:
             said = summary.sentences(planner.columns.values(), self.notes)
             raise ValueError(" ".join(["Found no recording of two rows or more.", *said]))

@@ -56,14 +56,12 @@ _REASONS = {
     Reason.SECOND_CLOCK: "another column gives the time",
     Reason.NO_NUMBERS: "holds no numbers",
     Reason.CONSTANT: "never changes within a recording",
-    Reason.NOT_IN_FIRST_TABLE: "the first file lacks it",
     Reason.NOT_CHOSEN: "not among the chosen columns",
 }
 # The decisions that a user may not expect. Notes reach the report, so none names an unchosen column.
 _NOTED_COLUMNS = {
     Reason.TIME_RESTARTS: "Time starts again wherever this column changes, so it marks the trials",
     Reason.NO_NUMBERS: "Left out columns without numbers",
-    Reason.NOT_IN_FIRST_TABLE: "Left out columns that the first file lacks",
     Reason.CONSTANT: "Left out constant columns",
 }
 

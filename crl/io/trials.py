@@ -27,7 +27,7 @@ class Trial(NamedTuple):
 
 def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iterator[Trial]:
     values = np.stack([_measurements(table, name, layout) for name in (*layout.columns, *layout.inputs)], 1)
-    labels = [table.columns[n] for n in keys.trial] if table.trials is None else [table.trials]
+    labels = keys.labels(table)
     groups = _group(labels) if labels else {"": np.arange(len(values))}
     dated = keys.time is not None and is_time(table.columns[keys.time][0])
     rate = table.rate or layout.file_rate or table.usual_rate

@@ -42,3 +42,17 @@ def test_a_file_can_say_what_its_clock_counts(frame, rate):
     data = read(frame)
     assert data.rate == pytest.approx(rate, rel=1e-4)
     np.testing.assert_array_equal(data.X[0][:, 0], X)
+
+
+@pytest.mark.parametrize(("name", "empty"), [("y", False), ("y", True), ("input_0", False)])
+def test_a_column_that_only_the_first_file_lacks(name, empty):
+    frames = [WAVE.assign(**{name: np.nan}) if empty else WAVE, WAVE.assign(**{name: X**2})]
+    with pytest.raises(ValueError, match=f"DataFrame 0 has no numbers for {name}, .* --columns"):
+        read(frames)
+    assert read(frames, columns="x").groups == ["table_0", "table_1"]
+
+
+def test_a_label_that_the_first_file_lacks_does_no_harm():
+    labelled = pd.concat([WAVE.assign(trial=n, dose=n / 2) for n in (1, 2)])
+    data = read([WAVE, labelled])
+    assert (data.columns, len(data.X), data.notes) == (("x",), 3, ["Left out constant columns: dose"])
