@@ -8,16 +8,19 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from crl.io import sampling, summary
-from crl.io.constants import find_constants
+from crl.io.constants import find_constants, find_residues
 from crl.io.dataset import Dataset
 from crl.io.dropouts import flag_dropouts
 from crl.io.files import File, find_files
 from crl.io.formats import read_tables
 from crl.io.formats.base import NoTable
 from crl.io.formats.dataframe import from_frame
+from crl.io.names import listed
 from crl.io.notes import Kind, Notes, totals
 from crl.io.plan import Layout, Plan, Reason
 from crl.io.planning import Planner
@@ -117,7 +120,7 @@ class _DatasetBuilder:
         self.files: dict[str, Path | None] = {}
         self.rates: set[float] = set()
         self.timed: dict[bool, str] = {}  # A table that has a rate, and one that has none.
-        self.numbers = 0
+        self.numbers, self.computed = 0, False
 
     def add_files(self, files: list[File]) -> None:
         stems, names = (Counter(getattr(file.path, part) for file in files) for part in ("stem", "name"))
@@ -154,6 +157,7 @@ class _DatasetBuilder:
             if not trial.timed and layout.rate and planner.earlier is None:
                 planner.layout = replace(layout, file_rate=layout.rate)  # --rate says what the file does not.
                 trial = trial._replace(times=trial.times / layout.rate, timed=True)
+            self.computed |= table.computed
             self.timed.setdefault(trial.timed, table.source)
             flag_dropouts(name, trial.values, (*layout.columns, *layout.inputs), self.notes)
             for piece in sampling.regularise(name, trial, self.notes):
@@ -171,11 +175,13 @@ class _DatasetBuilder:
         if not self.pieces:
             said = summary.sentences(planner.columns.values(), self.notes)
             raise ValueError(" ".join(["Found no recording of two rows or more.", *said]))
+        if planner.earlier is None:
+            self._drop_constants(find_residues(self.pieces, planner.layout, planner.asked, self.computed))
         if planner.layout.rate is None:
             self._choose_rate()
         self._drop_short_pieces(least)
         if planner.earlier is None:
-            self._drop_constants()
+            self._drop_constants(find_constants(self.pieces, planner.layout))
         plan = Plan(
             planner.layout,
             tuple(planner.columns.values()),
@@ -208,7 +214,8 @@ class _DatasetBuilder:
                 "frames a second of the first with --file-rate."
             )
         layout = self.planner.layout
-        rate = sampling.choose_rate(self.pieces, len(layout.columns))
+        moving = np.flatnonzero(~find_constants(self.pieces, layout)[: len(layout.columns)])
+        rate = sampling.choose_rate(self.pieces, moving)
         self.planner.layout = replace(layout, rate=rate, timed=True in self.timed)
         self.pieces = [sampling.resample(piece, rate) for piece in self.pieces]
 
@@ -222,9 +229,12 @@ class _DatasetBuilder:
                 f"No recording has {least} frames without a gap, at this rate. Record for longer."
             )
 
-    def _drop_constants(self) -> None:
+    def _drop_constants(self, constant: NDArray[np.bool_]) -> None:
         layout = self.planner.layout
-        if (constant := find_constants(self.pieces, layout)).any():
+        if constant[: len(layout.columns)].all():
+            raise ValueError(f"None of the columns {listed(layout.columns, 8)} changes over time.")
+        constant[: len(layout.columns)] &= not layout.objects  # Every object keeps all its features.
+        if constant.any():
             self.planner.drop_constants(compress((*layout.columns, *layout.inputs), constant))
             self.pieces = [piece._replace(values=piece.values[:, ~constant]) for piece in self.pieces]
 

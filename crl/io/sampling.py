@@ -105,19 +105,22 @@ def resample(piece: Piece, rate: float) -> Piece:
     return piece._replace(values=values, start=piece.start + (width - 1) / 2 / piece.rate, rate=rate)
 
 
-def choose_rate(pieces: Sequence[Piece], columns: int) -> float:
-    """The lowest of the files' rates, divided by as much as leaves the motion smooth and the pieces long."""
+def choose_rate(pieces: Sequence[Piece], moving: NDArray[np.intp]) -> float:
+    """The lowest of the files' rates, divided by as much as leaves the motion smooth and the pieces long.
+
+    `moving` are the columns that change.
+    """
     rates = np.array([piece.rate for piece in pieces])
     rate = _round(float(np.median(rates[rates < 1.1 * rates.min()])))
     survey = [
-        resample(piece, rate).values[:, :columns] for piece in pieces[:: -(-len(pieces) // _PIECES_TO_SURVEY)]
+        resample(piece, rate).values[:, moving] for piece in pieces[:: -(-len(pieces) // _PIECES_TO_SURVEY)]
     ]
     spread = np.average([x.var(0) for x in survey], 0, [len(x) for x in survey])
-    moving = spread > 1e-20 * np.max(spread)
+    surveyed = spread > 0  # A column may change only in pieces outside the survey.
     stride, length = 1, np.median([len(x) for x in survey])
-    while moving.any() and (longer := stride + max(1, stride // 4)) <= length / _LEAST_FRAMES:
-        steps = np.concatenate([np.diff(x[::longer], axis=0) for x in survey])[:, moving]
-        if np.quantile(np.sqrt(np.mean(steps**2, 0) / spread[moving]), _LIVELY) > _LARGEST_STEP:
+    while surveyed.any() and (longer := stride + max(1, stride // 4)) <= length / _LEAST_FRAMES:
+        steps = np.concatenate([np.diff(x[::longer], axis=0) for x in survey])[:, surveyed]
+        if np.quantile(np.sqrt(np.mean(steps**2, 0) / spread[surveyed]), _LIVELY) > _LARGEST_STEP:
             break
         stride = longer
     return rate / stride

@@ -24,6 +24,7 @@ class Table:
     decimal: str | None = None  # The decimal mark that the file as a whole suggests.
     usual_rate: float | None = None  # For a format that states none.
     named: bool = True  # False if the names were made up.
+    computed: bool = False  # True if the reader derived the columns, such as positions from angles.
 
     def __post_init__(self) -> None:
         check_size(self.source, len(self.columns[0]) if self.columns else 0, len(self.names))

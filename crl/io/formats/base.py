@@ -56,5 +56,7 @@ class Format(NamedTuple):
 
 
 def from_recording(path: Path, part: str, recording: Recording, states_rate: bool = False) -> Table:
-    table = Table(str(path), recording.columns, list(recording.values.T), part, usual_rate=recording.rate)
+    table = Table(
+        str(path), recording.columns, list(recording.values.T), part, usual_rate=recording.rate, computed=True
+    )
     return replace(table, rate=recording.rate) if states_rate else table

@@ -56,3 +56,24 @@ def test_a_label_that_the_first_file_lacks_does_no_harm():
     labelled = pd.concat([WAVE.assign(trial=n, dose=n / 2) for n in (1, 2)])
     data = read([WAVE, labelled])
     assert (data.columns, len(data.X), data.notes) == (("x",), 3, ["Left out constant columns: dose"])
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(3e-13, 0), (1e-30, 0), (1, 1e13)])
+def test_small_units_and_large_offsets_are_not_constant(scale, offset):
+    field = offset + scale * np.cos(5 * TIME)
+    data = read(WAVE.assign(field=field, y=np.sin(6 * TIME), gain=0.1 * TIME + 7 - TIME / 10))
+    assert data.columns == ("field", "x", "y")
+    np.testing.assert_array_equal(data.X[0][:, 0], field)
+
+
+def test_the_rate_does_not_depend_on_the_units():
+    time = np.arange(2000) / 100
+    frame = pd.DataFrame({"time": time, "slow": np.sin(time), "fast": np.sin(30 * time)})
+    assert read(frame.assign(fast=1e-11 * frame["fast"])).rate == read(frame).rate > 20
+
+
+def test_a_faint_irregular_column_may_be_rounding_errors():
+    frame = WAVE.assign(y=X**2, z=1e-16 * np.random.default_rng(0).normal(size=40))
+    with pytest.raises(ValueError, match=r"changes in z .* --columns"):
+        read(frame)
+    np.testing.assert_array_equal(read(frame, columns="*").X[0][:, 2], frame["z"])
