@@ -10,6 +10,7 @@ class Kind(StrEnum):
     """The values are saved in run.json, so they stay when the names change."""
 
     OTHER_FILES = "other_files"
+    BACKUPS = "backups"
     SUBFOLDERS = "subfolders"
     UNLIKE_FILES = "unlike_files"
     UNUSED_SHEETS = "unused_sheets"

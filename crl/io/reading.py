@@ -1,7 +1,6 @@
 """The front door: from files to tables, from tables to a plan, and by the plan to recordings."""
 
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
@@ -16,7 +15,7 @@ from crl.io import sampling, summary
 from crl.io.constants import find_constants, find_residues
 from crl.io.dataset import Dataset
 from crl.io.dropouts import flag_dropouts
-from crl.io.files import File, find_files
+from crl.io.files import File, find_files, short_names
 from crl.io.formats import read_tables
 from crl.io.formats.base import NoTable
 from crl.io.formats.dataframe import from_frame
@@ -123,17 +122,9 @@ class _DatasetBuilder:
         self.numbers, self.computed = 0, False
 
     def add_files(self, files: list[File]) -> None:
-        stems, names = (Counter(getattr(file.path, part) for file in files) for part in ("stem", "name"))
-        for file in files:
+        for file, stem in zip(files, short_names(files), strict=True):
             path, before = file.path, len(self.pieces)
             undo = self.planner.snapshot() if file.odd else None
-            stem = (
-                path.stem
-                if stems[path.stem] == 1
-                else path.name
-                if names[path.name] == 1
-                else path.as_posix()
-            )
             try:
                 for table in read_tables(path, self.planner.asked.array, self.notes):
                     self.add(stem, path, table)

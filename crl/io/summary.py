@@ -20,6 +20,7 @@ class _Wording(NamedTuple):
 
 _NOTES = {
     Kind.OTHER_FILES: _Wording("Skipped files that are no recordings", "file"),
+    Kind.BACKUPS: _Wording("Skipped backups and temporary files", "file"),
     Kind.SUBFOLDERS: _Wording("Skipped subfolders", "folder"),
     Kind.UNLIKE_FILES: _Wording("Skipped a file that is unlike the others in its folder", "file", "{error}"),
     Kind.UNUSED_SHEETS: _Wording(

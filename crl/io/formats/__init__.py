@@ -1,10 +1,11 @@
 """From a file's bytes to tables. To add a format, write a module with a `Format`, and list it in FORMATS."""
 
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from crl.io.formats import acclaim, bvh, delimited, hdf5, mat, npy, parquet, uavdt, xlsx
-from crl.io.formats.base import Head, NoTable
+from crl.io.formats.base import Format, Head, NoTable
 from crl.io.notes import Notes
 from crl.io.table import Table
 
@@ -28,8 +29,7 @@ def read_tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
     """Reads a file by what it holds, whatever its extension. Raises NoTable if it is no recording."""
     try:
         head = Head(path)
-        found = next((each for each in FORMATS if each.recognises(head)), None)
-        if found is None or (found is delimited.DELIMITED and acclaim.is_skeleton(head)):
+        if (found := _format_of(head)) is None:
             raise _refusal(head)
         yield from found.read(path, key, notes)
     except OSError as error:
@@ -38,6 +38,21 @@ def read_tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
         if isinstance(error, ValueError) and (str(path) in str(error) or ".asf" in str(error).lower()):
             raise
         raise ValueError(f"{path} is damaged or cut off ({error}). Export it again.") from None
+
+
+def looks_like_a_recording(path: Path) -> bool:
+    """For a file whose extension says nothing. Prose and code have numbers in only a few lines."""
+    try:
+        found = _format_of(Head(path))
+        return delimited.holds_mostly_numbers(path) if found is delimited.DELIMITED else found is not None
+    except (OSError, ValueError, zipfile.BadZipFile):
+        return False
+
+
+def _format_of(head: Head) -> Format | None:
+    if acclaim.is_skeleton(head):
+        return None
+    return next((each for each in FORMATS if each.recognises(head)), None)
 
 
 def _refusal(head: Head) -> ValueError:

@@ -187,7 +187,7 @@ def _find_skeleton(motion: Path) -> Path:
 
 
 def _is_motion(head: Head) -> bool:
-    return _MOTION.search(head.text) is not None and not is_skeleton(head)
+    return _MOTION.search(head.text) is not None
 
 
 def is_skeleton(head: Head) -> bool:

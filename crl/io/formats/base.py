@@ -24,10 +24,10 @@ class NoTable(ValueError):
 class Head:
     """The start of a file, by which its format is recognised."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, size: int = _HEAD_BYTES) -> None:
+        self.path, self.size = path, size
         with path.open("rb") as file:
-            self.content = file.read(_HEAD_BYTES)
+            self.content = file.read(size)
         text = decode(self.content)
         self.is_text = "\0" not in text and not self.content.startswith(_BINARY)
         self.text = text if self.is_text else ""
@@ -35,7 +35,7 @@ class Head:
     @cached_property
     def lines(self) -> list[str]:
         """The whole lines that are not blank, without quotation marks."""
-        lines = self.text.split("\n")[:-1] if len(self.content) == _HEAD_BYTES else self.text.splitlines()
+        lines = self.text.split("\n")[:-1] if len(self.content) == self.size else self.text.splitlines()
         return [line.strip().replace('"', "") for line in lines if line.strip()]
 
     @cached_property

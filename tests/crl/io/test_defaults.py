@@ -77,3 +77,24 @@ def test_a_faint_irregular_column_may_be_rounding_errors():
     with pytest.raises(ValueError, match=r"changes in z .* --columns"):
         read(frame)
     np.testing.assert_array_equal(read(frame, columns="*").X[0][:, 2], frame["z"])
+
+
+def test_the_files_of_a_folder_are_known_by_their_content(tmp_path):
+    for name in ["dose_0.5", "dose_1", "dose_2", "dose_2.5", "dose_4.asc", "dose_1.bak", "dose_2~"]:
+        WAVE.to_csv(tmp_path / name, index=False)
+    WAVE.to_parquet(tmp_path / "dose_8.out")
+    for n in range(9):
+        WAVE.to_json(tmp_path / f"about_{n}.json", indent=1)
+        (tmp_path / f"plot_{n}.py").write_text("import os\nrate = 10\nprint(os.name)\nprint(rate)\n")
+    data = read(tmp_path)
+    assert data.groups == [f"dose_{dose}" for dose in (0.5, 1, 2, 2.5, 4, 8)]
+    np.testing.assert_allclose(data.X, [X[:, None]] * 6)
+    assert data.plan.counts == {"other_files": 18, "backups": 2}
+
+
+def test_a_table_of_settings_does_not_outvote_recordings_of_an_unknown_extension(tmp_path):
+    (tmp_path / "animals.csv").write_text("weight,age\n20,3\n22,4\n")
+    for name in ("b.lvm", "c.lvm"):
+        WAVE.to_csv(tmp_path / name, sep="\t", index=False)
+    data = read(tmp_path)
+    assert (data.groups, data.plan.counts) == (["b", "c"], {"unlike_files": 1})
