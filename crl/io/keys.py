@@ -18,6 +18,11 @@ _TRIAL = re.compile(
 )
 _COUNTER = re.compile(r"(frame|step|sample|index|row)( ?(id|no\.?|number|#))?|#|unnamed: 0")
 _INDEX = ("column 0", "unnamed: 0")  # The index that pandas writes. It runs on through trials and gaps.
+# T, T_s and T_h are temperatures as often as times, and a step may be a length or a stimulus.
+_LETTER_T = re.compile(r"[tT]([ _]\w+)?")
+_COUNTER_OR_MEASUREMENT = ("step", "index", "sample")
+_SAMPLED_ROWS = 200
+_MOST = 0.8  # The share of steps that must follow a rule. The rest may be gaps and the starts of trials.
 
 
 class Keys(NamedTuple):
@@ -53,8 +58,8 @@ def find_keys(table: Table, layout: Layout, earlier: Plan | None) -> Keys:
     elif len(planned := _planned(table, free, earlier, Role.TIME)) == 1:
         time = planned[0]
         clocks[time] = Reason.EARLIER_PLAN
-    else:  # Of a date and a time of day, the one that changes more often.
-        time = max(clocks, key=lambda n: len(set(table.columns[n][:200].tolist())), default=None)
+    else:
+        time = _choose_clock(table, clocks)
     clock = next((n for n in counters if free[n] not in _INDEX), None) if time is None else time
     times = None if clock is None else read_times(table, clock, layout.decimal, layout.clock)
     unmarked = not trial and table.trials is None
@@ -63,6 +68,8 @@ def find_keys(table: Table, layout: Layout, earlier: Plan | None) -> Keys:
 
     roles = dict.fromkeys(counters, (Role.IGNORED, Reason.ROW_NUMBERS))
     roles |= dict.fromkeys(clocks, (Role.IGNORED, Reason.SECOND_CLOCK))
+    for n in _only_named_like_keys(table, [n for n in roles if n != clock], times):
+        del roles[n]
     roles |= {n: (Role.TRIAL, reason) for n, reason in trial.items()}
     if clock is not None:
         roles[clock] = (Role.FRAME, Reason.NAME) if time is None else (Role.TIME, clocks[time])
@@ -90,7 +97,12 @@ def _counters(table: Table, free: dict[int, str]) -> list[int]:
     named = (
         n for n, name in free.items() if _COUNTER.fullmatch(name) or (name == "column 0" and blank_header)
     )
-    return [n for n in named if _rises(table.columns[n])]
+    return [n for n in named if _rises(table.columns[n]) and _counts(table.columns[n], free[n])]
+
+
+def _counts(cells: np.ndarray, name: str) -> bool:
+    whole = not (_leading_numbers(cells) % 1 > 0).any()
+    return name not in _COUNTER_OR_MEASUREMENT or _is_mostly_even(cells) or whole
 
 
 def _clocks(table: Table, free: dict[int, str]) -> dict[int, Reason]:
@@ -101,6 +113,43 @@ def _clocks(table: Table, free: dict[int, str]) -> dict[int, Reason]:
     if not table.named and len(table.names) > 1 and 0 in free and _is_even(table.columns[0]):
         clocks.setdefault(0, Reason.EVEN_STEPS)
     return clocks
+
+
+def _choose_clock(table: Table, clocks: dict[int, Reason]) -> int | None:
+    """Of a date and a time of day, the one that changes more often. A plain name beats a doubtful one."""
+    distinct = {n: len(set(table.columns[n][:_SAMPLED_ROWS].tolist())) for n in clocks}
+    doubtful = [n for n in clocks if clocks[n] == Reason.NAME and _LETTER_T.fullmatch(table.names[n])]
+    running = [n for n in clocks if n not in doubtful and _changes(table.columns[n]).mean() > _MOST]
+    even = [n for n in doubtful if _is_mostly_even(table.columns[n])]
+    lower = [n for n in doubtful if table.names[n][0] == "t"]
+    if running:
+        doubtful = [n for n in doubtful if n not in even or n not in lower]
+    else:
+        doubtful = [n for n in doubtful if n not in even and (even or n not in lower)]
+        if doubtful and not (even or lower) and len(doubtful) == len(clocks):
+            name = table.names[doubtful[0]]
+            raise ValueError(
+                f"{table.source}: is {name!r} the time, or a measurement such as a temperature? Its steps are "
+                f"uneven. If it is the time, say --time {name}. Otherwise name it among --columns."
+            )
+    candidates = [n for n in clocks if n not in doubtful]
+    return max(candidates, key=lambda n: distinct[n], default=None)
+
+
+def _only_named_like_keys(table: Table, spare: list[int], times: Floats | None) -> list[int]:
+    """The spare clocks and counters that do not keep pace with the time, and so measure something."""
+    if times is None:
+        return []
+    ticks, found = np.diff(times[:_SAMPLED_ROWS]), []
+    for n in spare:
+        name, steps = table.names[n], np.diff(_leading_numbers(table.columns[n]))
+        if _LETTER_T.fullmatch(name) and not is_time(table.columns[n][0]):
+            paces = steps[ticks != 0] / ticks[ticks != 0]
+            if name[0] == "T" or not (_are_mostly_equal(paces) or _are_mostly_equal(steps)):
+                found.append(n)
+        elif fold(name) in _COUNTER_OR_MEASUREMENT and ((steps != 0) == (ticks != 0)).mean() < _MOST:
+            found.append(n)
+    return found
 
 
 def _column_that_marks_restarts(table: Table, times: Floats) -> int | None:
@@ -114,7 +163,7 @@ def _column_that_marks_restarts(table: Table, times: Floats) -> int | None:
 
 
 def _leading_numbers(cells: np.ndarray) -> Floats:
-    texts = pd.Series(cells[:200]).astype(str).str.replace(",", ".")
+    texts = pd.Series(cells[:_SAMPLED_ROWS]).astype(str).str.replace(",", ".")
     return pd.to_numeric(texts, errors="coerce").to_numpy(np.float64)
 
 
@@ -132,3 +181,18 @@ def _rises(cells: np.ndarray) -> bool:
 def _is_even(cells: np.ndarray) -> bool:
     steps = np.diff(_leading_numbers(cells))
     return len(steps) > 3 and steps.min() > 0 and np.ptp(steps) < 0.05 * steps.mean()
+
+
+def _changes(cells: np.ndarray) -> np.ndarray:
+    leading = cells[:_SAMPLED_ROWS]
+    return np.append(leading[1:] != leading[:-1], True)
+
+
+def _is_mostly_even(cells: np.ndarray) -> bool:
+    """Gaps and the starts of trials are allowed for."""
+    return _are_mostly_equal(np.diff(_leading_numbers(cells)))
+
+
+def _are_mostly_equal(steps: Floats) -> bool:
+    steps = steps[np.isfinite(steps) & (steps != 0)]
+    return len(steps) > 0 and np.isclose(steps, np.median(steps), 0.05, 0).mean() >= _MOST

@@ -98,3 +98,35 @@ def test_a_table_of_settings_does_not_outvote_recordings_of_an_unknown_extension
         WAVE.to_csv(tmp_path / name, sep="\t", index=False)
     data = read(tmp_path)
     assert (data.groups, data.plan.counts) == (["b", "c"], {"unlike_files": 1})
+
+
+COOLING = (20 + 60 * np.exp(-TIME / 3)).round(3)
+
+
+@pytest.mark.parametrize("name", ["T", "T_s", "T_h", "t", "t_s", "step", "index"])
+@pytest.mark.parametrize("time", [None, "time"])
+def test_a_measurement_named_like_a_clock_or_a_counter(name, time):
+    frame = pd.concat([pd.DataFrame({name: COOLING + n}).join(WAVE).assign(trial=n) for n in range(3)])
+    data = read(frame, time=time, rate=10)
+    assert (data.columns, data.plan.recorded_rates) == ((name, "x"), (10, 10))
+    np.testing.assert_array_equal(data.X[2][:, 0], COOLING + 2)
+
+
+@pytest.mark.parametrize("columns", [{"T": 20 + 3 * TIME}, {"step": np.arange(40) // 8}])
+def test_a_ramp_and_a_staircase_are_measurements(columns):
+    data = read(pd.DataFrame(columns).join(WAVE), rate=10)
+    assert (data.columns, data.plan.recorded_rates) == ((*columns, "x"), (10, 10))
+
+
+def test_a_second_clock_and_a_counter_are_no_measurements():
+    assert read(WAVE.assign(t_ms=1000 * TIME, step=range(40), index=range(5, 45))).columns == ("x",)
+
+
+def test_a_lone_capital_t_is_the_time_if_its_steps_are_even():
+    assert read(WAVE.rename(columns={"time": "T"})).rate == 10
+    beside_t = read(pd.DataFrame({"T": COOLING, "t": TIME}))
+    assert (beside_t.columns, beside_t.rate) == (("T",), 10)
+    frame = pd.DataFrame({"T": COOLING, "x": X})
+    with pytest.raises(ValueError, match=r"is 'T' the time.*--time T.*--columns"):
+        read(frame)
+    np.testing.assert_array_equal(read(frame, columns=["T", "x"]).X[0], frame)
