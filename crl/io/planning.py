@@ -14,6 +14,7 @@ from crl.io.keys import Keys, find_keys
 from crl.io.names import fold, listed, natural_order
 from crl.io.numbers import read_numbers
 from crl.io.plan import Column, Layout, Plan, Reason, Role
+from crl.io.subjects import check_that_trials_are_whole
 from crl.io.table import Table
 from crl.trajectories import Floats
 
@@ -42,6 +43,10 @@ class Planner:
             for name in self.asked.trial:
                 table.require(name, "Check --trial.")
         keys = find_keys(table, self.layout, self.earlier)
+        # Without a trial column, no --trial can say that the table is one recording, so --columns does.
+        decided = self.layout.trial or (not keys.trial and (self.asked.columns or self.asked.objects))
+        if not decided and table.trials is None:
+            check_that_trials_are_whole(table, keys)
         if settles:
             self.first, self.layout = table.source, _choose_columns(table, keys, self.asked)
         for column in self._columns(table, keys):

@@ -130,3 +130,46 @@ def test_a_lone_capital_t_is_the_time_if_its_steps_are_even():
     with pytest.raises(ValueError, match=r"is 'T' the time.*--time T.*--columns"):
         read(frame)
     np.testing.assert_array_equal(read(frame, columns=["T", "x"]).X[0], frame)
+
+
+def animals(name, labels):
+    parts = [
+        pd.DataFrame({name: label, "trial": trial, "row": range(40), "x": X + n})
+        for n, label in enumerate(labels)
+        for trial in (1, 2)
+    ]
+    return pd.concat(parts, ignore_index=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "order"),
+    [
+        ("cage", "ABC", ["cage", "trial"]),
+        ("cage", "ABC", ["trial", "cage"]),
+        ("cage", "ABC", ["row", "trial"]),
+        ("cage", [7, 8, 9], ["cage", "trial"]),
+        ("Mouse ID", [7, 8, 9], ["trial", "Mouse ID"]),
+    ],
+)
+def test_the_same_trial_of_several_animals_is_not_joined(name, labels, order):
+    frame = animals(name, labels).sort_values(order, kind="stable").drop(columns="row")
+    with pytest.raises(ValueError, match=f"--trial '?{name}'? --trial trial. If not, say --trial trial"):
+        read(frame)
+    apart = read(frame, trial=[name, "trial"])
+    assert [len(x) for x in apart.X] == [40] * 6
+    np.testing.assert_array_equal(apart.X[apart.groups.index(f"table:{labels[2]}:2")][:, 0], X + 2)
+    assert read(frame, trial="trial").groups == ["table:1", "table:2"]
+
+
+def test_animals_are_not_joined_by_a_running_clock_or_for_want_of_trials():
+    frame = animals("mouse", "ABC").drop(columns="row")
+    for joined in (frame.assign(time=np.arange(240) / 10), frame.drop(columns="trial")):
+        with pytest.raises(ValueError, match="--trial mouse"):
+            read(joined)
+
+
+def test_phases_and_states_do_not_split_a_trial():
+    trials = pd.concat([WAVE.assign(trial=n) for n in (1, 2)], ignore_index=True)
+    phases = trials.assign(phase=np.where(trials["time"] < 2, "rest", "stimulus"))
+    states = trials.assign(foot=np.where(trials["x"] > 0, "stance", "swing")).drop(columns="time")
+    assert read(phases).groups == read(states).groups == ["table:1", "table:2"]
