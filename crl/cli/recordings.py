@@ -55,6 +55,12 @@ Decimal = Annotated[
     str | None, _reading(metavar="MARK", help="The decimal mark, where a file leaves it open.")
 ]
 Clock = Annotated[str | None, _reading(metavar="mm:ss|hh:mm", help="What times such as 12:30 mean.")]
+Missing = Annotated[
+    Names,
+    _reading(
+        metavar="A,B|none", help="The numbers that stand for a missing value. By default, those like -999."
+    ),
+]
 Seed = Annotated[int, _training(min=0, help="The same seed gives the same result.")]
 Device = Annotated[str, _training(help="cpu, or cuda for a GPU.")]
 Restarts = Annotated[int, _training(min=1, max=100, help="Independent starts, of which the best is kept.")]
@@ -74,6 +80,7 @@ def inspect(
     window: Window = None,
     array: Array = None,
     decimal: Decimal = None,
+    missing: Missing = None,
     clock: Clock = None,
 ) -> None:
     """Show what is read from your files: the recordings, each column's role, and what is left out."""
@@ -102,6 +109,7 @@ def params(
     window: Window = None,
     array: Array = None,
     decimal: Decimal = None,
+    missing: Missing = None,
     clock: Clock = None,
     lag: Annotated[
         int | None,
@@ -151,6 +159,7 @@ def mixing(
     window: Window = None,
     array: Array = None,
     decimal: Decimal = None,
+    missing: Missing = None,
     clock: Clock = None,
     n_latents: Annotated[
         int | None,
@@ -192,6 +201,7 @@ def apply(
     file_rate: FileRate = None,
     array: Array = None,
     decimal: Decimal = None,
+    missing: Missing = None,
     clock: Clock = None,
 ) -> None:
     """Write a run's table and report for new recordings, with its columns and at its rate."""
@@ -211,7 +221,22 @@ def _layout(context: typer.Context) -> "Layout":
     lists: Any = {name: _split(given.get(name) or []) for name in ("columns", "inputs")}
     pairs = (each.partition("=") for each in given.get("objects") or [])
     objects = tuple((name, _split([members]) or (f"{name}[!0-9]*",)) for name, _, members in pairs)
-    return Layout(trial=tuple(given.get("trial") or ()), objects=objects, **lists, **plain)
+    return Layout(
+        trial=tuple(given.get("trial") or ()),
+        objects=objects,
+        missing=_missing(given.get("missing")),
+        **lists,
+        **plain,
+    )
+
+
+def _missing(texts: list[str] | None) -> tuple[float, ...] | None:
+    if not texts:
+        return None
+    try:
+        return tuple(float(word) for word in _split(texts) if word.lower() != "none")
+    except ValueError:
+        raise ValueError("--missing takes numbers, such as --missing -999,0, or the word none.") from None
 
 
 def _split(texts: list[str]) -> tuple[str, ...]:

@@ -3,12 +3,38 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from crl.io.notes import Kind, Notes
 from crl.trajectories import Floats
 
 _PLACEHOLDERS = (0, -999, -9999, -99999, 9999, 99999)
 _JUMP = 6  # Times the usual large step.
+
+
+def find_placeholders(column: Floats, missing: Sequence[float] | None) -> NDArray[np.bool_]:
+    """Marks the cells that hold one of `missing`, or by default a number like -999, far from the signal.
+
+    Zero is too often a measurement, so `flag_dropouts` only points it out.
+    """
+    if missing is not None:
+        # A file of float32 holds -999.9 only to its own precision.
+        return np.isin(column, [*missing, *np.array(missing, np.float32).tolist()])
+    marked = np.isin(column, [value for value in _PLACEHOLDERS if value])
+    if not marked.any():
+        return marked
+    known = np.flatnonzero(~marked & ~np.isnan(column))
+    if len(known) == 0 or (span := np.ptp(column[known])) == 0:
+        # A switch may go between 0 and 9999, but hardly to -999.
+        return marked & (column < 0)
+    signal, rows = column[known], np.flatnonzero(marked)
+    outside = np.maximum(signal.min() - column[rows], column[rows] - signal.max()) > span
+    steps = np.abs(np.diff(signal))
+    after = np.searchsorted(known, rows)
+    neighbours = signal[np.stack([after - 1, after]).clip(0, len(known) - 1)]
+    jumps = np.abs(neighbours - column[rows]).min(0) > _JUMP * np.quantile(steps[steps > 0], 0.9)
+    marked[rows] = outside | jumps
+    return marked
 
 
 def flag_dropouts(recording: str, values: Floats, names: Sequence[str], notes: Notes) -> None:

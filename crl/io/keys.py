@@ -129,8 +129,8 @@ def _choose_clock(table: Table, clocks: dict[int, Reason]) -> int | None:
         if doubtful and not (even or lower) and len(doubtful) == len(clocks):
             name = table.names[doubtful[0]]
             raise ValueError(
-                f"{table.source}: is {name!r} the time, or a measurement such as a temperature? Its steps are "
-                f"uneven. If it is the time, say --time {name}. Otherwise name it among --columns."
+                f"{table.source}: is {name!r} the time, or a measurement such as a temperature? Its steps "
+                f"are uneven. If it is the time, say --time {name}. Otherwise name it among --columns."
             )
     candidates = [n for n in clocks if n not in doubtful]
     return max(candidates, key=lambda n: distinct[n], default=None)

@@ -19,6 +19,7 @@ class Kind(StrEnum):
     FOOTER = "footer"
     ROWS_WITHOUT_TIME = "rows_without_time"
     REPEATED_ROWS = "repeated_rows"
+    PLACEHOLDERS = "placeholders"
     POSSIBLE_DROPOUTS = "possible_dropouts"
     EMPTY_RECORDINGS = "empty_recordings"
     INCOMPLETE_ENDS = "incomplete_ends"

@@ -55,6 +55,7 @@ class Layout:
     array: str | None = None
     decimal: str | None = None
     timed: bool = True  # False if no file says how far apart its rows are. A row then counts as a second.
+    missing: tuple[float, ...] | None = None
     clock: str | None = None
 
 

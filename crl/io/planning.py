@@ -10,6 +10,7 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
+from crl.io.dropouts import find_placeholders
 from crl.io.keys import Keys, find_keys
 from crl.io.names import fold, listed, natural_order
 from crl.io.numbers import read_numbers
@@ -29,6 +30,7 @@ class Planner:
     def __init__(self, asked: Layout, earlier: Plan | None) -> None:
         if earlier is not None:
             own = {name: value for name in _OPTIONS_OF_THE_FILES if (value := getattr(asked, name))}
+            own |= {} if asked.missing is None else {"missing": asked.missing}  # It may be empty.
             asked = replace(earlier.layout, window=None, **own)
         self.asked, self.layout, self.earlier = asked, asked, earlier
         self.columns: dict[tuple[str, Role], Column] = {}
@@ -143,4 +145,6 @@ def _choose_columns(table: Table, keys: Keys, layout: Layout) -> Layout:
 
 def _numbers(table: Table, column: int, layout: Layout) -> Floats | None:
     values = read_numbers(table, column, layout.decimal)
+    if values is not None:
+        values[find_placeholders(values, layout.missing)] = np.nan
     return None if values is None or np.isnan(values).all() else values

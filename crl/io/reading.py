@@ -45,6 +45,7 @@ def read(
     array: str | None = None,
     decimal: str | None = None,
     clock: str | None = None,
+    missing: Sequence[float] | None = None,
     like: Dataset | None = None,
 ) -> Dataset:
     """Reads recordings in any of the formats of docs/recordings.md.
@@ -69,6 +70,8 @@ def read(
     decimal : "." or ","
     clock : "mm:ss" or "hh:mm"
         What times such as 12:30 mean, where the file leaves that open.
+    missing : numbers
+        Those that stand for a missing value. By default, placeholders such as -999 are recognised.
     like : Dataset
         Takes its columns and rate, so that a model fitted to it serves these recordings too.
     """
@@ -90,6 +93,8 @@ def read(
         decimal,
         clock=clock,
     )
+    if missing is not None:
+        layout = replace(layout, missing=tuple(map(float, np.ravel(missing))))
     return read_dataset(sources, layout, None if like is None else like.plan)
 
 
@@ -150,7 +155,8 @@ class _DatasetBuilder:
                 trial = trial._replace(times=trial.times / layout.rate, timed=True)
             self.computed |= table.computed
             self.timed.setdefault(trial.timed, table.source)
-            flag_dropouts(name, trial.values, (*layout.columns, *layout.inputs), self.notes)
+            if layout.missing is None:
+                flag_dropouts(name, trial.values, (*layout.columns, *layout.inputs), self.notes)
             for piece in sampling.regularise(name, trial, self.notes):
                 self.rates.add(piece.rate)
                 self.pieces.append(self._at_the_rate(piece, trial.timed, table.source))
@@ -240,5 +246,7 @@ def _check(layout: Layout) -> None:
         raise ValueError(f'decimal must be "." or ",", got {layout.decimal!r}.')
     if layout.clock not in (None, "mm:ss", "hh:mm"):
         raise ValueError(f'clock must be "mm:ss" or "hh:mm", got {layout.clock!r}.')
+    if not np.isfinite(layout.missing or ()).all():
+        raise ValueError("missing takes finite numbers. NaN and infinity always count as missing.")
     if layout.objects and layout.columns:
         raise ValueError("The objects already say which columns to use. Leave out --columns.")

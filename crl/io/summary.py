@@ -33,6 +33,7 @@ _NOTES = {
     Kind.FOOTER: _Wording("Skipped text below the table", "row", "{subject}, line {line}"),
     Kind.ROWS_WITHOUT_TIME: _Wording("Skipped rows without a time", "row"),
     Kind.REPEATED_ROWS: _Wording("Skipped rows that come twice", "row"),
+    Kind.PLACEHOLDERS: _Wording("Read placeholders as missing", "cell", "{subject} ({value:g} in {column})"),
     Kind.POSSIBLE_DROPOUTS: _Wording(
         "Possible dropouts, kept as they are", "cell", "{subject} ({column} is {value:g} at frame {frame})"
     ),

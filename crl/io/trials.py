@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from crl.io.dropouts import find_placeholders
 from crl.io.keys import Keys
 from crl.io.notes import Kind, Notes
 from crl.io.numbers import is_missing, read_numbers
@@ -26,7 +27,9 @@ class Trial(NamedTuple):
 
 
 def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iterator[Trial]:
-    values = np.stack([_measurements(table, name, layout) for name in (*layout.columns, *layout.inputs)], 1)
+    values = np.stack(
+        [_measurements(table, name, layout, notes) for name in (*layout.columns, *layout.inputs)], 1
+    )
     labels = keys.labels(table)
     groups = _group(labels) if labels else {"": np.arange(len(values))}
     dated = keys.time is not None and is_time(table.columns[keys.time][0])
@@ -46,10 +49,15 @@ def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iter
         )
 
 
-def _measurements(table: Table, name: str, layout: Layout) -> Floats:
+def _measurements(table: Table, name: str, layout: Layout, notes: Notes) -> Floats:
     column = table.require(name, "All files need the same columns. Choose them with --columns.")
     if (numbers := read_numbers(table, column, layout.decimal)) is None:
         raise table.error(0, f"{name!r} holds text, where numbers are needed. Choose others with --columns.")
+    if (marked := find_placeholders(numbers, layout.missing)).any():
+        notes.add(
+            Kind.PLACEHOLDERS, table.source, int(marked.sum()), column=name, value=float(numbers[marked][0])
+        )
+        numbers[marked] = np.nan
     return numbers
 
 

@@ -173,3 +173,36 @@ def test_phases_and_states_do_not_split_a_trial():
     phases = trials.assign(phase=np.where(trials["time"] < 2, "rest", "stimulus"))
     states = trials.assign(foot=np.where(trials["x"] > 0, "stance", "swing")).drop(columns="time")
     assert read(phases).groups == read(states).groups == ["table:1", "table:2"]
+
+
+@pytest.mark.parametrize("placeholder", [-999, -9999, 9999])
+@pytest.mark.parametrize("signal", [X, np.full(40, 3) + (TIME > 3), 2e4 + 6e3 * TIME])
+def test_placeholders_do_not_reach_the_fit(placeholder, signal):
+    frame = WAVE.assign(x=signal.astype(float))
+    frame.loc[[10, 11, 20], "x"] = placeholder
+    data = read(frame, rate=10)
+    np.testing.assert_array_equal(data.X, read(frame.replace(placeholder, np.nan), rate=10).X)
+    np.testing.assert_allclose(data.X[0][:, 0], signal, atol=0.1)
+    assert data.plan.counts == {"placeholders": 3, "short_gaps": 3}
+    np.testing.assert_array_equal(read(frame, rate=10, missing=()).X[0][:, 0], frame["x"])
+
+
+def test_a_signal_may_pass_through_a_placeholder():
+    data = read(WAVE.assign(x=np.arange(-1019, -979)), rate=10)
+    assert (data.X[0][20, 0], data.notes) == (-999, [])
+
+
+def test_a_dead_channel_is_left_out_and_a_dead_trial_too():
+    trials = pd.concat([WAVE.assign(trial=1), WAVE.assign(trial=2, x=-999)]).assign(dead=-999)
+    data = read(trials)
+    assert (data.columns, data.groups) == (("x",), ["table:1"])
+    assert data.plan.counts == {"placeholders": 40, "empty_recordings": 1}
+
+
+def test_the_option_missing_names_the_placeholders(tmp_path):
+    WAVE.assign(x=np.where(TIME == 2, 0, 5 + X)).to_csv(path := tmp_path / "a.csv", index=False)
+    blanked = read(path, missing=[0])
+    assert read(path, like=blanked).X[0][20, 0] == pytest.approx(5 + X[20], abs=0.03)
+    assert read(path, like=blanked, missing=()).X[0][20, 0] == 0
+    for words, said in {"-1,0": "as missing: 1 cell", "none": "Rate: 10", "nil": "takes numbers"}.items():
+        assert said in CliRunner().invoke(app, ["inspect", str(path), "--missing", words]).output
