@@ -3,7 +3,7 @@
 A reading has three stages, and imports run from the last to the first:
 
 1. `files` finds the files, and `formats` turns each one's bytes into a `Table` of uninterpreted cells.
-2. `keys` and `planning` give each column a role. The decisions and their reasons are a `Plan`.
+2. `keys` and `planning` give each column a role, and `subjects` checks the trials. The result is a `Plan`.
 3. `trials`, `sampling` and `constants` follow the plan, and make the recordings of a `Dataset`.
 
 `reading` runs the stages. Each counts what it leaves out in `notes`, and `summary` alone words that.

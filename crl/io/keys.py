@@ -116,24 +116,23 @@ def _clocks(table: Table, free: dict[int, str]) -> dict[int, Reason]:
 
 
 def _choose_clock(table: Table, clocks: dict[int, Reason]) -> int | None:
-    """Of a date and a time of day, the one that changes more often. A plain name beats a doubtful one."""
-    distinct = {n: len(set(table.columns[n][:_SAMPLED_ROWS].tolist())) for n in clocks}
-    doubtful = [n for n in clocks if clocks[n] == Reason.NAME and _LETTER_T.fullmatch(table.names[n])]
-    running = [n for n in clocks if n not in doubtful and _changes(table.columns[n]).mean() > _MOST]
-    even = [n for n in doubtful if _is_mostly_even(table.columns[n])]
-    lower = [n for n in doubtful if table.names[n][0] == "t"]
-    if running:
-        doubtful = [n for n in doubtful if n not in even or n not in lower]
-    else:
-        doubtful = [n for n in doubtful if n not in even and (even or n not in lower)]
-        if doubtful and not (even or lower) and len(doubtful) == len(clocks):
-            name = table.names[doubtful[0]]
-            raise ValueError(
-                f"{table.source}: is {name!r} the time, or a measurement such as a temperature? Its steps "
-                f"are uneven. If it is the time, say --time {name}. Otherwise name it among --columns."
-            )
-    candidates = [n for n in clocks if n not in doubtful]
-    return max(candidates, key=lambda n: distinct[n], default=None)
+    """A plain name or a date comes before t, and t before T."""
+    letters = [n for n in clocks if clocks[n] == Reason.NAME and _LETTER_T.fullmatch(table.names[n])]
+    plain = [n for n in clocks if n not in letters]
+    even = [n for n in letters if _is_mostly_even(table.columns[n])]
+    lowercase = [n for n in letters if table.names[n][0] == "t"]
+    trusted = [n for n in lowercase if n in even]
+    if not any(_changes(table.columns[n]).mean() > _MOST for n in plain):
+        trusted = trusted or lowercase or even
+    if letters and not (plain or trusted):
+        name = table.names[letters[0]]
+        raise ValueError(
+            f"{table.source}: is {name!r} the time, or a measurement such as a temperature? Its steps are "
+            f"uneven. If it is the time, say --time {name}. Otherwise name it among --columns."
+        )
+    # Of a date and a time of day, the one that changes more often.
+    candidates = [n for n in clocks if n in plain or n in trusted]
+    return max(candidates, key=lambda n: len(set(table.columns[n][:_SAMPLED_ROWS].tolist())), default=None)
 
 
 def _only_named_like_keys(table: Table, spare: list[int], times: Floats | None) -> list[int]:

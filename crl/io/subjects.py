@@ -33,13 +33,14 @@ def check_that_trials_are_whole(table: Table, keys: Keys) -> None:
         named = _SUBJECT.fullmatch(fold(table.names[n])) is not None
         # A running clock shows that the rows of a trial follow on from each other.
         text = bool(keys.trial) and keys.time is None and _is_text(cells)
-        if n in keys.columns or not (named or recurs or text):
+        steady = recurs and (is_missing(cells[1]) or cells[0] == cells[1])  # Few measurements are.
+        if n in keys.columns or not (named or steady or text):
             continue
         labels = _codes(cells)
         pairs = pd.factorize(trials * (rows + 1) + labels)[0]
         if pairs.max() == trials.max() or np.median(np.bincount(pairs)) < _LEAST_ROWS:
             continue
-        by_block = recurs and np.isin(np.flatnonzero(np.diff(labels)) + 1, starts).all()
+        by_block = steady and np.isin(np.flatnonzero(np.diff(labels)) + 1, starts).all()
         if by_block or ((named or text) and _come_once_or_in_turn(pairs, trials)):
             raise _refusal(table, keys, table.names[n])
 

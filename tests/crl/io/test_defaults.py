@@ -126,6 +126,7 @@ def test_a_lone_capital_t_is_the_time_if_its_steps_are_even():
     assert read(WAVE.rename(columns={"time": "T"})).rate == 10
     beside_t = read(pd.DataFrame({"T": COOLING, "t": TIME}))
     assert (beside_t.columns, beside_t.rate) == (("T",), 10)
+    assert read(pd.DataFrame({"T": 20 + TIME, "t": TIME + 0.02 * X})).columns == ("T",)
     frame = pd.DataFrame({"T": COOLING, "x": X})
     with pytest.raises(ValueError, match=r"is 'T' the time.*--time T.*--columns"):
         read(frame)
