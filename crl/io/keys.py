@@ -183,7 +183,7 @@ def _is_even(cells: np.ndarray) -> bool:
 
 
 def _changes(cells: np.ndarray) -> np.ndarray:
-    leading = cells[:_SAMPLED_ROWS]
+    leading = cells[:_SAMPLED_ROWS].astype(str)  # pandas' NA cannot be compared.
     return np.append(leading[1:] != leading[:-1], True)
 
 

@@ -33,7 +33,8 @@ def check_that_trials_are_whole(table: Table, keys: Keys) -> None:
         named = _SUBJECT.fullmatch(fold(table.names[n])) is not None
         # A running clock shows that the rows of a trial follow on from each other.
         text = bool(keys.trial) and keys.time is None and _is_text(cells)
-        steady = recurs and (is_missing(cells[1]) or cells[0] == cells[1])  # Few measurements are.
+        # Looking at two cells spares most measurements the full test.
+        steady = recurs and (is_missing(cells[1]) or str(cells[0]) == str(cells[1]))
         if n in keys.columns or not (named or steady or text):
             continue
         labels = _codes(cells)

@@ -207,3 +207,9 @@ def test_the_option_missing_names_the_placeholders(tmp_path):
     assert read(path, like=blanked, missing=()).X[0][20, 0] == 0
     for words, said in {"-1,0": "as missing: 1 cell", "none": "Rate: 10", "nil": "takes numbers"}.items():
         assert said in CliRunner().invoke(app, ["inspect", str(path), "--missing", words]).output
+
+
+def test_a_clock_of_text_may_have_empty_cells():
+    frame = stopwatch(40).astype({"time": "string"})
+    frame.loc[0, "time"] = pd.NA
+    np.testing.assert_array_equal(read(frame, clock="mm:ss").X[0][:, 0], X[1:])
