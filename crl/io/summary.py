@@ -94,9 +94,10 @@ def overview(plan: Plan, pieces: Iterable[Piece]) -> list[str]:
         "Columns": f"{len(layout.columns)} ({listed(layout.columns, 16)})",
         "Objects": listed([name for name, _ in layout.objects], 16),
         "Inputs": listed(layout.inputs, 16),
-        "Time column": listed(plan.names(Role.TIME), 4),
-        "Trial column": listed(plan.names(Role.TRIAL), 4),
     }
+    if plan.rate_reason != Reason.EARLIER_PLAN:  # The report of `crl apply` names only the model's columns.
+        lines["Time column"] = listed(plan.names(Role.TIME), 4)
+        lines["Trial column"] = listed(plan.names(Role.TRIAL), 4)
     return [f"{label}: {text}" for label, text in lines.items() if text]
 
 

@@ -91,6 +91,7 @@ def test_an_earlier_plan_tells_the_trials_where_the_new_table_cannot():
     np.testing.assert_array_equal(np.concatenate(interleaved.X)[:, 0], DROPS["x"])
     assert interleaved.groups == ["table:1", "table:2"]
     assert ("drop", "trial", "earlier_plan") in interleaved.plan.columns
+    assert "drop" not in str(interleaved)
 
 
 @pytest.mark.parametrize(("option", "recorded"), [(None, 4), ("elapsed", 8)])
