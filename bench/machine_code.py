@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
 from sparse_attn._call import Operands, Options
 from sparse_attn.backends import gpu, results
@@ -50,6 +51,10 @@ class Report(NamedTuple):
     digest: str
 
 
+class _AcceptedError(Exception):
+    """Ends a compilation after its front end."""
+
+
 class _AbsentGpu:
     def __init__(self, architecture: int) -> None:
         self.get_current_target = lambda: GPUTarget("cuda", architecture, _WARP)
@@ -57,7 +62,7 @@ class _AbsentGpu:
         self.get_current_stream = lambda _: 0
 
 
-def inspect(case: str, architecture: int) -> list[Report]:
+def inspect(case: str, architecture: int, front_end: bool = False) -> list[Report]:
     """What both passes of a call would launch."""
     dtype, tokens, depth, *flags = case.split(",")
     if unknown := set(flags) - set(FLAGS):
@@ -70,17 +75,29 @@ def inspect(case: str, architecture: int) -> list[Report]:
     )
 
     def compile_only(*positional: Any, **named: Any) -> None:
-        reports.append(_report(case, run(*positional, **{**named, "warmup": True}), named))
+        try:
+            reports.append(_report(case, run(*positional, **{**named, "warmup": True}), named))
+        except _AcceptedError:
+            reports.append(Report(case, positional[0].fn.__name__, 0, 0, 0, 0, [], ""))
+
+    def translate_only(*arguments: Any) -> None:
+        translate(*arguments)
+        raise _AcceptedError
+
+    translate = ASTSource.make_ir
 
     triton.runtime.driver.set_active(_AbsentGpu(architecture))
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(ASTSource, "make_ir", translate_only if front_end else translate),
         mock.patch.object(gpu, "capability", return_value=divmod(architecture, 10)),
         mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value="repeatable" in flags),
     ):
         result = passes.forward(x, options._replace(return_edges=not {"slabs", "bare"} & set(flags)))
         wanted = "learnt" in flags
-        upstream = results.Upstream(result.out, result.paths_out, result.penalty, wanted, wanted)
+        upstream = results.Upstream(
+            result.out, result.paths_out, result.penalty, wanted, wanted and "mask" in flags
+        )
         passes.backward(x, options, result.saved(), upstream)
     return reports
 
@@ -130,11 +147,14 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=CASES, help=f"DTYPE,TOKENS,DEPTH[,FLAG...]. {flags}")
     parser.add_argument("--architectures", default="80,86,90", help="compute capabilities, such as 86,90")
     parser.add_argument("--json", action="store_true", help="print one line of JSON for each kernel")
+    parser.add_argument("--front-end", action="store_true", help="only see whether the source is accepted")
     arguments = parser.parse_args()
     if triton.knobs.runtime.interpret:
         parser.error("the interpreter compiles nothing. Unset TRITON_INTERPRET")
     for architecture in map(int, arguments.architectures.split(",")):
-        reports = [report for case in arguments.cases for report in inspect(case, architecture)]
+        reports = [
+            report for case in arguments.cases for report in inspect(case, architecture, arguments.front_end)
+        ]
         if arguments.json:
             print(*(json.dumps(report._asdict()) for report in reports), sep="\n")
             continue

@@ -27,7 +27,7 @@ def report(benchmarks: Sequence[Any]) -> str:
             continue
         times = [_times(shape, row, PRODUCTS[passes], rate) for shape, row in shapes.items()]
         lines += ["", f"**{title}**: median milliseconds (quartiles in brackets).", ""]
-        lines += table(["B, H, N, D", "speed-up", *CONTENDERS, "floor"], times)
+        lines += table(["B, H, N, D", "speed-up", *CONTENDERS, "floor", "floor / fused"], times)
         lines += ["", f"**{title}**: peak memory beyond the inputs, in MiB.", ""]
         lines += table(["B, H, N, D", *CONTENDERS], [_memory(*item) for item in shapes.items()])
     return "\n".join([*lines, "", "The speed-up is that of fused over the faster of eager and compiled.", ""])
@@ -44,7 +44,10 @@ def _times(shape: tuple[int, ...], row: dict[str, Any], products: int, rate: flo
     for name in CONTENDERS:
         cells.append("{1} ({0}–{2})".format(*map(milliseconds, quartiles[name])) if name in row else "")
     batch, heads, tokens, depth = shape
-    return [*cells, milliseconds(products * 2 * batch * heads * tokens**2 * depth / rate) if rate else ""]
+    if not rate or "fused" not in row:
+        return [*cells, "", ""]
+    floor = products * 2 * batch * heads * tokens**2 * depth / rate
+    return [*cells, milliseconds(floor), f"{floor / quartiles['fused'][1]:.0%}"]
 
 
 def _memory(shape: tuple[int, ...], row: dict[str, Any]) -> list[str]:

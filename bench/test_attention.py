@@ -14,6 +14,8 @@ SHAPES = {
     "main": [(2048, 1, 11, 32), (512, 4, 16, 16), (64, 4, 64, 32), (8, 4, 512, 64), (1, 4, 2048, 64)],
     # Near the main ones, with no size a multiple of a vector's width.
     "odd": [(2039, 1, 13, 31), (509, 3, 17, 17), (63, 5, 67, 33), (7, 5, 509, 63), (1, 3, 2053, 65)],
+    # Few tokens with several heads, and lengths and depths between the powers of two.
+    "between": [(256, 8, 6, 24), (128, 4, 33, 24), (96, 3, 41, 40), (64, 4, 50, 48)],
 }
 # Forward multiplies q·k and weights·v. Backward redoes q·k, and needs four more.
 PRODUCTS = {"forward": 2, "both": 7}

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import random
 import subprocess
 import sys
 
@@ -35,21 +36,18 @@ LARGEST = [
 ]
 
 
+def machine_code(root, *arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "bench.machine_code", "--json", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=root)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines() if line]
+
+
 @functools.cache
 def compile_all(root, architecture):
     cases = [case for wanted, case in (*SPILLS, *LARGEST) if wanted == architecture]
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [
-        sys.executable,
-        "-m",
-        "bench.machine_code",
-        "--json",
-        f"--architectures={architecture}",
-        *cases,
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=root)
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    return machine_code(root, f"--architectures={architecture}", *cases)
 
 
 def main_kernels(root, architecture, case):
@@ -83,3 +81,18 @@ def test_shared_memory_and_tensor_cores(root, architecture, case):
     for kernel in kernels:
         assert kernel["shared"] <= 1024 * KIB[architecture], kernel
         assert kernel["products"] == wanted, kernel
+
+
+def test_any_mix_of_options_passes_the_front_end(root):
+    """The interpreter takes Python that the compiler refuses, such as None in a tuple."""
+    rng, cases = random.Random(0), []
+    for _ in range(16):
+        flags = rng.sample([*EVERYTHING.split(","), "bare", "repeatable", "slabs"], rng.randint(0, 4))
+        cases.append(
+            ",".join(
+                [rng.choice(["float16", "float32"]), rng.choice(["1", "30", "200", "256"]), "32", *flags]
+            )
+        )
+    assert {
+        kernel["case"] for kernel in machine_code(root, "--front-end", "--architectures=90", *cases)
+    } == set(cases)
