@@ -8,7 +8,7 @@ import typer
 from crl.cli.terminal import DIVERGED, plain_errors, say, spell_out
 
 if TYPE_CHECKING:
-    from crl.io.trials import Layout
+    from crl.io.plan import Layout
     from crl.runs.commands import Request
 
 _RESUME = "Run the same command with --resume to go on."
@@ -39,13 +39,8 @@ Time = Annotated[str | None, _reading(metavar="COLUMN", help='The time column, i
 Trial = Annotated[
     Names, _reading(metavar="COLUMN", help="What tells a table's trials apart. May be repeated.")
 ]
-Columns = Annotated[
-    Names,
-    _reading("--columns", "--values", metavar="A,B", help="What to model, if not every column. Takes *."),
-]
-Inputs = Annotated[
-    Names, _reading("--inputs", "--input", metavar="A,B", help="Known drives, such as commands.")
-]
+Columns = Annotated[Names, _reading(metavar="A,B", help="What to model, if not every column. Takes *.")]
+Inputs = Annotated[Names, _reading(metavar="A,B", help="Known drives, such as commands.")]
 Objects = Annotated[
     Names,
     _reading("--object", metavar="NAME[=A,B]", help="One object's columns: those listed, or else NAME*."),
@@ -58,6 +53,13 @@ Window = Annotated[int | None, _reading(metavar="FRAMES", help="Cut long recordi
 Array = Annotated[str | None, _reading(metavar="NAME", help="Which array of an NPZ, MAT or HDF5 file.")]
 Decimal = Annotated[
     str | None, _reading(metavar="MARK", help="The decimal mark, where a file leaves it open.")
+]
+Clock = Annotated[str | None, _reading(metavar="mm:ss|hh:mm", help="What times such as 12:30 mean.")]
+Missing = Annotated[
+    Names,
+    _reading(
+        metavar="A,B|none", help="The numbers that stand for a missing value. By default, those like -999."
+    ),
 ]
 Seed = Annotated[int, _training(min=0, help="The same seed gives the same result.")]
 Device = Annotated[str, _training(help="cpu, or cuda for a GPU.")]
@@ -78,13 +80,16 @@ def inspect(
     window: Window = None,
     array: Array = None,
     decimal: Decimal = None,
+    missing: Missing = None,
+    clock: Clock = None,
 ) -> None:
-    """Show what is read from your files: recordings, columns, rate and warnings."""
+    """Show what is read from your files: the recordings, each column's role, and what is left out."""
     with plain_errors():
-        from crl.io.dataset import load
+        from crl.io.reading import read_dataset
 
-        data = load(files, _layout(context))
-        say(f"{data}\n\n{data.statistics().to_string(max_rows=60, float_format='{:.5g}'.format)}")
+        data = read_dataset(files, _layout(context))
+        statistics = data.statistics().to_string(max_rows=60, float_format="{:.5g}".format)
+        say(f"{data}\n\n{data.explain()}\n\n{statistics}")
 
 
 def params(
@@ -104,6 +109,8 @@ def params(
     window: Window = None,
     array: Array = None,
     decimal: Decimal = None,
+    missing: Missing = None,
+    clock: Clock = None,
     lag: Annotated[
         int | None,
         _training(min=1, max=16, help="Frames that a step reads. By default, the least that serves."),
@@ -152,6 +159,8 @@ def mixing(
     window: Window = None,
     array: Array = None,
     decimal: Decimal = None,
+    missing: Missing = None,
+    clock: Clock = None,
     n_latents: Annotated[
         int | None,
         _training(min=1, help="Variables that describe a frame. By default 8, or as many as there are."),
@@ -192,6 +201,8 @@ def apply(
     file_rate: FileRate = None,
     array: Array = None,
     decimal: Decimal = None,
+    missing: Missing = None,
+    clock: Clock = None,
 ) -> None:
     """Write a run's table and report for new recordings, with its columns and at its rate."""
     with plain_errors():
@@ -201,16 +212,31 @@ def apply(
 
 
 def _layout(context: typer.Context) -> "Layout":
-    from crl.io.trials import Layout
+    from crl.io.plan import Layout
 
     given = context.params
     plain: Any = {
-        name: given.get(name) for name in ("time", "rate", "file_rate", "window", "array", "decimal")
+        name: given.get(name) for name in ("time", "rate", "file_rate", "window", "array", "decimal", "clock")
     }
     lists: Any = {name: _split(given.get(name) or []) for name in ("columns", "inputs")}
     pairs = (each.partition("=") for each in given.get("objects") or [])
     objects = tuple((name, _split([members]) or (f"{name}[!0-9]*",)) for name, _, members in pairs)
-    return Layout(trial=tuple(given.get("trial") or ()), objects=objects, **lists, **plain)
+    return Layout(
+        trial=tuple(given.get("trial") or ()),
+        objects=objects,
+        missing=_missing(given.get("missing")),
+        **lists,
+        **plain,
+    )
+
+
+def _missing(texts: list[str] | None) -> tuple[float, ...] | None:
+    if not texts:
+        return None
+    try:
+        return tuple(float(word) for word in _split(texts) if word.lower() != "none")
+    except ValueError:
+        raise ValueError("--missing takes numbers, such as --missing -999,0, or the word none.") from None
 
 
 def _split(texts: list[str]) -> tuple[str, ...]:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crl.io.table import Notes, check_size
+from crl.io.notes import Kind, Notes
+from crl.io.table import check_size
 from crl.io.trials import Trial
 from crl.validation import Floats
 
@@ -36,7 +37,7 @@ def regularise(name: str, trial: Trial, notes: Notes) -> Iterator[Piece]:
     """Fills short gaps and splits at long ones. The pieces keep the trial's own rate."""
     complete = np.flatnonzero(~np.isnan(trial.values).any(1))
     if len(complete) < 2:
-        notes.add("Left out recordings with under two complete rows", name)
+        notes.add(Kind.EMPTY_RECORDINGS, name)
         return
     steps = np.diff(trial.times)
     usual = float(np.median(steps))
@@ -46,9 +47,9 @@ def regularise(name: str, trial: Trial, notes: Notes) -> Iterator[Piece]:
     most = np.clip(round(_FILLED_SHARE * len(trial.times)), *_FILLED_STEPS)
     cuts = np.flatnonzero(np.diff(trial.times[complete]) > (most + 1.5) * usual) + 1
     if len(cuts):
-        notes.add("Split at long gaps", name)
-    if complete[0] > 0 or complete[-1] < len(trial.times) - 1:
-        notes.add("Cut off incomplete rows at an end", name)
+        notes.add(Kind.LONG_GAPS, name, len(cuts))
+    if at_the_ends := int(complete[0] + len(trial.times) - 1 - complete[-1]):
+        notes.add(Kind.INCOMPLETE_ENDS, name, at_the_ends)
     short = steps[np.abs(steps / usual - 1) < 0.55]
     usual = float(short.mean()) if len(short) else usual
     for first, end in pairwise([0, *cuts, len(complete)]):
@@ -75,12 +76,12 @@ def _on_a_grid(name: str, values: Floats, times: Floats, step: float, notes: Not
     )
     if counts.min() >= 1 and np.abs(drift).max() <= max(0.02, rounding if rounding < 0.5 else 0):
         places = whole
-        if whole[-1] >= len(times) or np.isnan(values).any():
-            notes.add("Filled short gaps", name)
+        if filled := int(whole[-1] + 1 - len(times) + np.isnan(values).any(1).sum()):
+            notes.add(Kind.SHORT_GAPS, name, filled)
         else:
             return values
     else:
-        notes.add("Resampled uneven times", name)
+        notes.add(Kind.UNEVEN_TIMES, name, len(times))
     grid = np.arange(int(places[-1] + 1e-6) + 1).clip(max=places[-1])
     return np.stack(
         [_interpolate(places[known], c[known], grid) for c in values.T for known in [~np.isnan(c)]], 1
@@ -104,19 +105,22 @@ def resample(piece: Piece, rate: float) -> Piece:
     return piece._replace(values=values, start=piece.start + (width - 1) / 2 / piece.rate, rate=rate)
 
 
-def choose_rate(pieces: Sequence[Piece], columns: int) -> float:
-    """The lowest of the files' rates, divided by as much as leaves the motion smooth and the pieces long."""
+def choose_rate(pieces: Sequence[Piece], moving: NDArray[np.intp]) -> float:
+    """The lowest of the files' rates, divided by as much as leaves the motion smooth and the pieces long.
+
+    `moving` are the columns that change.
+    """
     rates = np.array([piece.rate for piece in pieces])
     rate = _round(float(np.median(rates[rates < 1.1 * rates.min()])))
     survey = [
-        resample(piece, rate).values[:, :columns] for piece in pieces[:: -(-len(pieces) // _PIECES_TO_SURVEY)]
+        resample(piece, rate).values[:, moving] for piece in pieces[:: -(-len(pieces) // _PIECES_TO_SURVEY)]
     ]
     spread = np.average([x.var(0) for x in survey], 0, [len(x) for x in survey])
-    moving = spread > 1e-20 * np.max(spread)
+    surveyed = spread > 0  # A column may change only in pieces outside the survey.
     stride, length = 1, np.median([len(x) for x in survey])
-    while moving.any() and (longer := stride + max(1, stride // 4)) <= length / _LEAST_FRAMES:
-        steps = np.concatenate([np.diff(x[::longer], axis=0) for x in survey])[:, moving]
-        if np.quantile(np.sqrt(np.mean(steps**2, 0) / spread[moving]), _LIVELY) > _LARGEST_STEP:
+    while surveyed.any() and (longer := stride + max(1, stride // 4)) <= length / _LEAST_FRAMES:
+        steps = np.concatenate([np.diff(x[::longer], axis=0) for x in survey])[:, surveyed]
+        if np.quantile(np.sqrt(np.mean(steps**2, 0) / spread[surveyed]), _LIVELY) > _LARGEST_STEP:
             break
         stride = longer
     return rate / stride

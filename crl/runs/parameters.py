@@ -7,7 +7,7 @@ import pandas as pd
 
 from crl import plots
 from crl.io import Dataset
-from crl.io.table import listed
+from crl.io.names import listed
 from crl.parameters.diagnosis import (
     LEAST_HALF_AGREEMENT,
     LEAST_RESTART_AGREEMENT,
