@@ -71,6 +71,17 @@ def test_unrelated_columns_score_about_zero(n_samples):
     assert r2_matrix(normal(n_samples, 3), normal(n_samples, 3, seed=1)).max() < 0.05
 
 
+def test_no_held_out_sample_is_fitted(monkeypatch):
+    def fit_and_predict(source, targets, new_source):
+        splits.append((len(source), len(np.setdiff1d(new_source, source))))
+        return np.zeros((len(new_source), 1))
+
+    splits = []
+    monkeypatch.setattr(metrics, "_fit_and_predict", fit_and_predict)
+    r2_matrix(normal(200, 1), normal(200, 1, seed=1))
+    assert splits == [(180, 20)]
+
+
 def test_constant_columns_score_zero():
     values = np.column_stack([normal(500), np.full(500, 0.1)])
     assert_allclose(r2_matrix(values, values), [[1, 0], [0, 0]], atol=1e-12)

@@ -6,6 +6,7 @@ import os
 import stat
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -52,6 +53,23 @@ def test_a_file_keeps_its_mode_and_is_private_while_it_is_written(mode, tmp_path
         assert stat.S_IMODE(draft.stat().st_mode) == 0o600
         draft.write_text("new")
     assert (path.read_text(), stat.S_IMODE(path.stat().st_mode)) == ("new", mode)
+
+
+def test_a_groups_rights_do_not_pass_to_another_group(tmp_path, monkeypatch):
+    (path := tmp_path / "a").write_text("old")
+    path.chmod(0o660)
+    inspect = os.stat
+
+    def in_a_foreign_group(file, **options):
+        found = inspect(file, **options)
+        return os.stat_result((*found[:5], found.st_gid + 1, *found[6:])) if file == path else found
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", in_a_foreign_group)
+        patch.setattr(os, "chown", mock.Mock(side_effect=PermissionError))
+        with replacing(path) as draft:
+            draft.write_text("new")
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
 def test_a_lock_covers_one_file_by_any_name_and_leaves_nothing(tmp_path):

@@ -7,10 +7,12 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import torch.distributed as dist
 
 import crl
 from crl.systems import SparseProcess, simulate
+from crl.training.ranks import Ranks
 
 pytestmark = pytest.mark.slow
 RUNS, STEADY = simulate("predator_prey", 200), SparseProcess(4, 3).pure(20)
@@ -44,6 +46,8 @@ def torchrun(folder, *words):
 
 def test_two_ranks_agree_exactly_and_find_what_one_process_finds(tmp_path):
     torchrun(tmp_path, __file__)
+    draws = [np.load(tmp_path / f"draws-{rank}.npy") for rank in (0, 1)]
+    assert np.equal(*draws).tolist() == [False, True]  # Each rank has its own batch, and all else is shared.
     for n, (alone, X) in enumerate(zip(fit_both(), (RUNS.states, STEADY.observations), strict=True)):
         first, second = (crl.load(tmp_path / f"{n}-{rank}").transform(X) for rank in (0, 1))
         np.testing.assert_array_equal(first, second)
@@ -67,6 +71,9 @@ def test_it_needs_a_process_group():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    loss = Ranks(distributed=True).distribute(torch.nn.Linear(1, 1), lambda _: torch.rand(()))
+    np.save(f"draws-{dist.get_rank()}.npy", [loss(None).item(), torch.rand(()).item()])
     for number, model in enumerate(fit_both(distributed=True)):
         model.save(f"{number}-{dist.get_rank()}")
     dist.destroy_process_group()
