@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Before sparse_attn is imported.
+# Inductor would otherwise compile, and load in a new process, a probe for each instruction set.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 settings.register_profile(
     "seeded",
@@ -19,6 +22,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).resolve().parents[1]
+LONGEST = ("test_driver.py", "test_triton_compiles.py")  # Minutes each.
+
+
+def pytest_collection_modifyitems(config, items):
+    """Parallel workers take whole files in this order, so that the quick ones fill the gaps at the end."""
+    if hasattr(config, "workerinput"):
+        slow = {item.path for item in items if item.get_closest_marker("slow")}
+        items.sort(key=lambda item: (item.path.name not in LONGEST, item.path not in slow))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or else each full collection walks through all that has been imported.
 
 
 @pytest.fixture(autouse=True)
