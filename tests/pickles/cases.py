@@ -9,6 +9,7 @@ import lzma
 import pickle
 import sys
 import warnings
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,8 @@ PARAMETERS = {
 FRAMES = {"invertible": DRAWS[..., :3], "vae": DRAWS[..., :3], "convolutional": DRAWS.reshape(8, 12, 4, 4)}
 # The first is read before anything has imported the package, and so must register its attention itself.
 NAMES = ["gpt2", "layer", "stack", "constraint", "stock", *PARAMETERS, *FRAMES]
+# The estimators hold tables, which pandas 3 wrote in a form that no earlier pandas reads.
+UNREADABLE = [*PARAMETERS, *FRAMES] if metadata.version("pandas").startswith("2.") else []
 
 
 def build(name):
@@ -75,6 +78,8 @@ def outputs(name, model):
 def main(action, folder, target=None):
     found = {}
     for name in NAMES:
+        if action == "read" and name in UNREADABLE:
+            continue
         path = Path(folder) / f"{name}.pickle.xz"
         if action == "write":
             torch.manual_seed(0)

@@ -25,7 +25,7 @@ def unfused(stack):
 
 
 def is_fused(stack, x):
-    return "Fused" in stack(x).tokens.grad_fn.name()
+    return "Fused" in type(stack(x).tokens.grad_fn).__name__
 
 
 def results(stack, x, count=None, **arguments):

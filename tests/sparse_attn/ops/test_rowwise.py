@@ -60,7 +60,7 @@ def test_it_is_as_accurate_as_pytorch(instruction_set, monkeypatch, groups, rows
         torch.manual_seed(1)
         steps = network(groups, n_in, width, hidden, bias, dtype)
         found[function, dtype] = results(function, x.to(dtype).requires_grad_(), steps, upstream.to(dtype))
-    assert "Fused" in found[rowwise.apply, x.dtype][0].grad_fn.name()
+    assert "Fused" in type(found[rowwise.apply, x.dtype][0].grad_fn).__name__
     for value, plain, exact in zip(*found.values(), strict=True):
         floor = 64 * torch.finfo(torch.float32).eps * max(1, exact.abs().max())
         assert (value - exact).abs().max() <= 3 * (plain - exact).abs().max() + floor
