@@ -96,6 +96,7 @@ class Diagnosis:
 
     @property
     def verdict(self) -> str:
+        """The whole diagnosis in words, as `print` shows it."""
         lines = self.describe_experts()
         condition = "holds" if self.rank_condition else "fails, so name only a few regimes in active"
         lines.append(

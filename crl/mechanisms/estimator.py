@@ -44,6 +44,7 @@ class MechanismMoE(Estimator):
     lag : int
         How many frames a step reads.
     seed : int
+        Fixes the random start and the order of the batches.
     encoder : {"auto", "invertible", "vae", "convolutional"}
         "auto" is convolutional for pictures. Otherwise it is invertible, behind a projection onto `n_latents`
         principal components, unless those lose much and there is enough data for the VAE.

@@ -85,6 +85,7 @@ class Diagnosis:
 
     @property
     def verdict(self) -> str:
+        """The whole diagnosis in words, as `print` shows it."""
         lines = self.describe_fit()
         for i in range(len(self.half_agreement)):
             doubts = self.describe_doubts(i) or "identifiable, and the same in both halves and all restarts"

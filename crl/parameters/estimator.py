@@ -47,6 +47,7 @@ class ParameterVAE(Estimator):
     lag : int or "auto"
         How many frames a step reads: 1 for a full state, 2 for positions alone. Use the least that serves.
     seed : int
+        Fixes the random start and the order of the batches.
     recipe : {"default", "paper"}
         How to train. The paper's recipe is there for comparison.
     n_restarts : int
@@ -197,6 +198,8 @@ class ParameterVAE(Estimator):
         inputs : ``[trajectory, time, input]``, optional
             From the first frame of `x0` on, for at least ``lag + steps - 1`` frames.
 
+        Notes
+        -----
         An argument without its trajectory axis serves all trajectories. If none has one, nor has the result.
         """
         with self._predicting():

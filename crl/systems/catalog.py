@@ -17,6 +17,7 @@ _MODULES = {
 }
 
 SYSTEMS: tuple[str, ...] = tuple(_MODULES)
+"""The names that `simulate` takes."""
 
 
 def simulate(system: str, n_trajectories: int, *, n_steps: int | None = None, seed: int = 0) -> Simulation:

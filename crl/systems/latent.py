@@ -61,7 +61,10 @@ class WindowProcess(_LatentProcess):
 
     Parameters
     ----------
-    n_latents, n_regimes : int
+    n_latents : int
+        How many hidden variables describe a frame.
+    n_regimes : int
+        How many regimes it has.
     mixing : {"leaky", "smooth"}
         What bends the latents before each of two rotations: the poster's leaky ReLU, or tanh.
     seed : int

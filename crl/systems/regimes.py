@@ -11,6 +11,7 @@ from crl.systems.simulation import Bools, Floats
 from crl.validation import as_floats, check_integer
 
 PATHS = ("linear", "bumps", "oscillating")
+"""The names that `mixing_path` takes."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -33,7 +33,8 @@ class Simulation:
         The row depends on the column.
     inputs : float32 array, ``[trajectory, time, input]``, or None
         Known drives. ``inputs[n, t]`` drives the step from frame ``t`` to frame ``t + 1``.
-    token_names, parameter_names : tuple of str
+    token_names : tuple of str
+    parameter_names : tuple of str
     lag : int
         The number of past frames on which a frame depends.
     """

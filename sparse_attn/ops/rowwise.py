@@ -19,7 +19,7 @@ _GATE_MULTIPLE = 16
 
 
 class Step(NamedTuple):
-    """Each parameter holds one set of values for each group.
+    """One layer of a row-wise network. Its weight and bias hold one set of values for each group.
 
     "linear" has the weight [group, in, out], and "transposed" that of nn.Linear. "gate" gives the first
     half of a row times σ(`constant` · its second half).
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 def apply(x: Tensor, steps: Sequence[Step]) -> Tensor:
-    """On [group, row, column]."""
+    """Passes each row of `x`, which is [group, row, column], through the steps in turn."""
     parameters = [parameter for step in steps for parameter in step[4:]]
     if not _can_fuse(x, steps, parameters):
         return reference(x, steps)
@@ -45,6 +45,7 @@ def apply(x: Tensor, steps: Sequence[Step]) -> Tensor:
 
 
 def reference(x: Tensor, steps: Sequence[Step]) -> Tensor:
+    """Computes what `apply` does, in plain PyTorch."""
     inputs = []
     for kind, width, skip, constant, weight, bias in steps:
         inputs.append(x)
