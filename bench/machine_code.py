@@ -29,6 +29,7 @@ FLAGS = {
     "grouped": "enable_gqa",
     "dropout": "dropout_p",
     "mask": "an additive mask, a query mask, and a bias for each head",
+    "padding": "a bool mask of the keys alone",
     "learnt": "gradients for that mask and that bias",
     "matrix": "several columns of paths",
     "bare": "open gates, and neither paths nor penalty",
@@ -110,6 +111,8 @@ def _call(dtype: torch.dtype, tokens: int, depth: int, flags: list[str]) -> tupl
     if "mask" in flags:
         mask, rows = torch.empty(1, 2, tokens, tokens, dtype=dtype), torch.empty(2, tokens, dtype=torch.bool)
         x = x._replace(gate_bias=torch.empty(2), attn_mask=mask, query_mask=rows)
+    if "padding" in flags and "mask" not in flags:
+        x = x._replace(attn_mask=torch.empty(2, 1, 1, tokens, dtype=torch.bool))
     options = Options(
         is_causal="causal" in flags,
         window_size=(256 if "window" in flags else -1, -1),
@@ -135,7 +138,7 @@ def _report(case: str, kernel: Any, arguments: dict[str, Any]) -> Report:
         pairs = arguments["ROWS"] * arguments["KEYS"] / (_WARP * arguments["num_warps"])  # Of one thread.
         jumps = ((at, re.search(r"\bBRA\b.*(0x[0-9a-f]+)", text)) for at, text in code)
         loops = [(at - int(jump[1], 16)) // _INSTRUCTION_BYTES + 1 for at, jump in jumps if jump]
-        per_pair = min((length for length in loops if length > 20 * pairs), default=len(code)) / pairs
+        per_pair = min((length for length in loops if length > 25 * pairs), default=len(code)) / pairs
     products = sorted(set(re.findall(r"\b(?:wg)?mma\S*\.(bf16|f16|tf32)\b", kernel.asm["ptx"])))
     digest = hashlib.sha256(repr(code).encode()).hexdigest()[:8]
     return Report(case, kernel.name, registers, spilled, kernel.metadata.shared, per_pair, products, digest)

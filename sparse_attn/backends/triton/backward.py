@@ -90,8 +90,8 @@ def by_keys(
             products = products_of(own, others, True, PRECISION)
             if not INNER:
                 scores, slopes, allowed = score_pairs(
-                    products, scale, softcap, (attn_mask, query_mask), at, first_row, rows[None, :],
-                    first_key, order[:, None], (queries, keys, reach), lag, CAUSAL,
+                    products, scale, softcap, (attn_mask, query_mask, ROWS_SHARE_MASK), at,
+                    first_row, rows[None, :], first_key, order[:, None], (queries, keys, reach), lag, CAUSAL,
                 )  # fmt: skip
             else:
                 scores, slopes = scores_of(products, scale, softcap)
@@ -220,6 +220,7 @@ def by_queries(
     ROWS: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
     CAUSAL: tl.constexpr, DROPOUT: tl.constexpr, KEPT: tl.constexpr, ONE_PATH: tl.constexpr,
     EVEN: tl.constexpr, HIDES: tl.constexpr, STRAIGHT_THROUGH: tl.constexpr, ADDS: tl.constexpr,
+    ROWS_SHARE_MASK: tl.constexpr,
 ):  # fmt: skip
     """KEYS is at most 32, so that a row's edges lie in one word. ADDS: other slabs add to `q_grad` too."""
     MASKED: tl.constexpr = attn_mask is not None or query_mask is not None
@@ -257,8 +258,8 @@ def by_queries(
             products = products_of(own, others, False, PRECISION)
             if EDGE:
                 scores, slopes, allowed = score_pairs(
-                    products, scale, softcap, (attn_mask, query_mask), at, first_row, rows[:, None],
-                    first_key, order[None, :], (queries, keys, reach), lag, CAUSAL,
+                    products, scale, softcap, (attn_mask, query_mask, ROWS_SHARE_MASK), at,
+                    first_row, rows[:, None], first_key, order[None, :], (queries, keys, reach), lag, CAUSAL,
                 )  # fmt: skip
             else:
                 scores, slopes = scores_of(products, scale, softcap)

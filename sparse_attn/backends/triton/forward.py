@@ -26,6 +26,7 @@ from sparse_attn.backends.triton.tiles import (
     load_each,
     load_tile,
     multiply,
+    only_read,
     past,
     products_of,
     store_tile,
@@ -44,6 +45,7 @@ def forward(
     ROWS: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr, GATES: tl.constexpr,
     CAUSAL: tl.constexpr, DROPOUT: tl.constexpr, KEPT: tl.constexpr, ONE_PATH: tl.constexpr,
     EVEN: tl.constexpr, ALONE: tl.constexpr, HIDES: tl.constexpr, ZERO_KEY: tl.constexpr,
+    ROWS_SHARE_MASK: tl.constexpr,
 ):  # fmt: skip
     """Without `out`, it finds the edges and nothing else.
 
@@ -57,10 +59,8 @@ def forward(
     key_at = key_head(at, GROUP)
     first_row = (tiles - 1 - tl.program_id(0) % tiles) * ROWS  # Under a causal mask, the longest go first.
     rows, order = tl.arange(0, ROWS), key_order(KEYS)
-    inside, positions = (
-        first_row + rows < queries,
-        (first_row + rows).to(tl.uint32) + query_offset.to(tl.uint32),
-    )
+    inside = first_row + rows < queries
+    positions = (first_row + rows).to(tl.uint32) + query_offset.to(tl.uint32)
     bias = fixed_bias if gate_bias is None else tl.load(address(gate_bias, at, 0, 0))
     if seed is not None:
         seed = tl.load(seed[0])
@@ -88,8 +88,8 @@ def forward(
             products = products_of(own, others, False, PRECISION)
             if EDGE:
                 scores, _, allowed = score_pairs(
-                    products, scale, softcap, (attn_mask, query_mask), at, first_row, rows[:, None],
-                    first_key, order[None, :], (queries, keys, reach), lag, CAUSAL,
+                    products, scale, softcap, (attn_mask, query_mask, ROWS_SHARE_MASK), at,
+                    first_row, rows[:, None], first_key, order[None, :], (queries, keys, reach), lag, CAUSAL,
                 )  # fmt: skip
             else:
                 scores, _ = scores_of(products, scale, softcap)
@@ -131,10 +131,8 @@ def forward(
                 if DROPOUT or not KEPT:
                     weights = tl.where(kept, weights, 0.0)
                 values = load_tile(v, key_at, first_key, order, keys, VALUE_DEPTH, WIDTH, EDGE and not EVEN)
-                if EDGE and HIDES:  # Padding may hold anything, and a weight of zero would not stop a NaN.
-                    values = tl.where(tl.max(allowed.to(tl.int32), 0)[:, None] != 0, values, 0.0).to(
-                        values.dtype
-                    )
+                if EDGE and HIDES:
+                    values = only_read(values, allowed)
                 total = multiply(weights, values, total * shrink, PRECISION)
 
     if out is not None:
@@ -149,12 +147,10 @@ def forward(
     if ONE_PATH:
         tl.store(address(paths_shares, at, first_row, rows), tl.sum(reached, 1), inside)
     if penalty_shares is not None:
-        share, pairs = (
-            address(penalty_shares, at, first_row // ROWS, 0),
-            tl.sum(count, 1) + (inner_end - inner_start),
-        )
-        tl.store(share, tl.sum(tl.where(inside, tl.sum(penalty, 1), 0.0)))
-        tl.store(share + 1, tl.sum(tl.where(inside, pairs, 0.0)))
+        share = address(penalty_shares, at, first_row // ROWS, 0)
+        pairs = tl.sum(count, 1) + (inner_end - inner_start)
+        tl.store(share, tl.sum(tl.where(inside, tl.sum(penalty, 1), 0.0), 0))
+        tl.store(share + 1, tl.sum(tl.where(inside, pairs, 0.0), 0))
 
 
 @triton.jit

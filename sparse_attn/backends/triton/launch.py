@@ -121,7 +121,6 @@ def _run_backward(
         q_grad=None if apart else q_grad,
         ALONE=alone,
         ONE_ROW_TILE=alone and queries <= by_keys.ROWS,
-        ROWS_SHARE_MASK="mask_grad" in tensors and tensors["mask_grad"].shape[2] == 1,
     )
 
 
@@ -232,7 +231,8 @@ def _prepare(call: Call, paths: str) -> tuple[Tiling, _Part]:
     sizes = call.sizes if paths in tensors else call.sizes._replace(columns=0)
     masked, capability = "attn_mask" in tensors or "query_mask" in tensors, gpu.capability(q.device.index)
     tiling, arguments = _plan(call.kernel, capability, q.dtype, sizes, call.options, masked)
-    return tiling, _Part(tensors, arguments | {"fixed_bias": call.fixed_bias})
+    shared = "attn_mask" in tensors and tensors["attn_mask"].shape[2] == 1
+    return tiling, _Part(tensors, arguments | {"fixed_bias": call.fixed_bias, "ROWS_SHARE_MASK": shared})
 
 
 @functools.lru_cache(1024)

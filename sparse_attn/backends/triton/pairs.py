@@ -76,10 +76,10 @@ def score_pairs(
 ):
     """The scores and slopes of a tile at an edge, and which pairs are allowed.
 
-    `rows` and `keys` broadcast to the tile. `sizes` is (queries, keys, reach). The view of `attn_mask`
-    has a fifth field, its key stride.
+    `rows` and `keys` broadcast to the tile. `sizes` is (queries, keys, reach). `masks` is (attn_mask,
+    query_mask, whether the rows share attn_mask). The view of attn_mask has a fifth field, its key stride.
     """
-    attn_mask, query_mask = masks
+    attn_mask, query_mask = masks[0], masks[1]
     live = first_row + rows < sizes[0]
     if query_mask is not None:
         live &= tl.load(address(query_mask, at, first_row, rows), live, 0) != 0
@@ -90,8 +90,15 @@ def score_pairs(
         allowed &= first_key - first_row - lag + keys >= rows
     scores, slopes = scores_of(products, scale, softcap)
     if attn_mask is not None:
-        starts = address(attn_mask, at, first_row, rows) + tl.cast(first_key, tl.int64) * attn_mask[4]
-        values = tl.load(starts + keys * attn_mask[4], allowed, 0)
+        offset = tl.cast(first_key, tl.int64) * attn_mask[4]
+        if masks[2]:  # As a padding mask does. Each key's value is then loaded once.
+            values = tl.load(
+                address(attn_mask, at, 0, 0) + offset + keys * attn_mask[4], first_key + keys < sizes[1], 0
+            )
+        else:
+            values = tl.load(
+                address(attn_mask, at, first_row, rows) + offset + keys * attn_mask[4], allowed, 0
+            )
         if values.dtype.is_floating():
             allowed &= ~(values.to(tl.float32) <= FORBIDDING_MASK)
             scores += tl.where(allowed, values.to(tl.float32), 0.0)

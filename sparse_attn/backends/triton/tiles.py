@@ -112,6 +112,17 @@ def by_thread(x):
 
 
 @triton.jit
+def only_read(values, allowed):
+    """Zeroes the keys that no row may read. Padding may hold anything, and 0 times NaN is NaN.
+
+    It masks the bits, since Triton 3.9 fails to compile a `where` here for Ampere.
+    """
+    BITS: tl.constexpr = tl.int32 if values.dtype == tl.float32 else tl.int16
+    read = -tl.max(allowed.to(tl.int32), 0)
+    return (values.to(BITS, bitcast=True) & read.to(BITS)[:, None]).to(values.dtype, bitcast=True)
+
+
+@triton.jit
 def finite(x):
     """Zeroes what a hidden token may hold. In a token that is read, it has made the products NaN already."""
     return tl.where(tl.abs(x) < float("inf"), x, 0.0).to(x.dtype)
