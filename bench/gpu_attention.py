@@ -59,9 +59,9 @@ CASES = [
 
 
 def contender(name: str, case: Case) -> Contender:
-    def dense(*inputs: Tensor) -> tuple[Tensor, ...]:
+    def dense(q: Tensor, k: Tensor, v: Tensor, paths: Tensor) -> tuple[Tensor, ...]:
         with sdpa_kernel(SDPA[name]):
-            return contenders.dense(*inputs, is_causal=case.causal)
+            return contenders.dense(q, k, v, paths, case.causal)
 
     if name in SDPA:
         return dense
@@ -100,7 +100,9 @@ def replayed(step: Step, repeats: int) -> float:
 
 def measure(case: Case, settings: argparse.Namespace, compiled: Any, turn: Any) -> dict[str, Times | str]:
     """A contender that fails, as flash attention does in float32, gets its error for a result."""
-    on_gpu, found, steps = settings.device != "cpu", dict[str, Times | str](), {}
+    on_gpu = settings.device != "cpu"
+    found: dict[str, Times | str] = {}
+    steps: dict[str, list[Step]] = {}
 
     def attempt(name: str, work: Callable[[str], None]) -> None:
         try:

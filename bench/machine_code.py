@@ -47,7 +47,7 @@ class Report(NamedTuple):
     registers: int
     spilled: int  # Bytes a thread.
     shared: int  # Bytes.
-    per_pair: float  # Instructions, in the shortest of the main loops. It is 0 for the small kernels.
+    per_pair: float  # Instructions, in the shortest of the main loops. It is 0 where they were not counted.
     products: list[str]  # The types that the tensor cores multiply.
     digest: str
 
@@ -63,7 +63,7 @@ class _AbsentGpu:
         self.get_current_stream = lambda _: 0
 
 
-def inspect(case: str, architecture: int, front_end: bool = False) -> list[Report]:
+def inspect(case: str, architecture: int, stage: str = "code") -> list[Report]:
     """What both passes of a call would launch."""
     dtype, tokens, depth, *flags = case.split(",")
     if unknown := set(flags) - set(FLAGS):
@@ -77,7 +77,9 @@ def inspect(case: str, architecture: int, front_end: bool = False) -> list[Repor
 
     def compile_only(*positional: Any, **named: Any) -> None:
         try:
-            reports.append(_report(case, run(*positional, **{**named, "warmup": True}), named))
+            reports.append(
+                _report(case, run(*positional, **{**named, "warmup": True}), named, stage == "code")
+            )
         except _AcceptedError:
             reports.append(Report(case, positional[0].fn.__name__, 0, 0, 0, 0, [], ""))
 
@@ -90,7 +92,7 @@ def inspect(case: str, architecture: int, front_end: bool = False) -> list[Repor
     triton.runtime.driver.set_active(_AbsentGpu(architecture))
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(ASTSource, "make_ir", translate_only if front_end else translate),
+        mock.patch.object(ASTSource, "make_ir", translate_only if stage == "front-end" else translate),
         mock.patch.object(gpu, "capability", return_value=divmod(architecture, 10)),
         mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value="repeatable" in flags),
     ):
@@ -125,11 +127,11 @@ def _call(dtype: torch.dtype, tokens: int, depth: int, flags: list[str]) -> tupl
     return x, options
 
 
-def _report(case: str, kernel: Any, arguments: dict[str, Any]) -> Report:
+def _report(case: str, kernel: Any, arguments: dict[str, Any], disassembles: bool) -> Report:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", *["-sass"] * disassembles, file.name]
         dump = subprocess.check_output(command, text=True)
     registers, spilled = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", dump)[0])
     code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump)]
@@ -140,7 +142,7 @@ def _report(case: str, kernel: Any, arguments: dict[str, Any]) -> Report:
         loops = [(at - int(jump[1], 16)) // _INSTRUCTION_BYTES + 1 for at, jump in jumps if jump]
         per_pair = min((length for length in loops if length > 25 * pairs), default=len(code)) / pairs
     products = sorted(set(re.findall(r"\b(?:wg)?mma\S*\.(bf16|f16|tf32)\b", kernel.asm["ptx"])))
-    digest = hashlib.sha256(repr(code).encode()).hexdigest()[:8]
+    digest = hashlib.sha256(repr(code).encode()).hexdigest()[:8] if code else ""
     return Report(case, kernel.name, registers, spilled, kernel.metadata.shared, per_pair, products, digest)
 
 
@@ -150,13 +152,15 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=CASES, help=f"DTYPE,TOKENS,DEPTH[,FLAG...]. {flags}")
     parser.add_argument("--architectures", default="80,86,90", help="compute capabilities, such as 86,90")
     parser.add_argument("--json", action="store_true", help="print one line of JSON for each kernel")
-    parser.add_argument("--front-end", action="store_true", help="only see whether the source is accepted")
+    parser.add_argument(
+        "--stage", choices=["front-end", "usage", "code"], default="code", help="where to stop"
+    )
     arguments = parser.parse_args()
     if triton.knobs.runtime.interpret:
         parser.error("the interpreter compiles nothing. Unset TRITON_INTERPRET")
     for architecture in map(int, arguments.architectures.split(",")):
         reports = [
-            report for case in arguments.cases for report in inspect(case, architecture, arguments.front_end)
+            report for case in arguments.cases for report in inspect(case, architecture, arguments.stage)
         ]
         if arguments.json:
             print(*(json.dumps(report._asdict()) for report in reports), sep="\n")
@@ -181,7 +185,7 @@ def main() -> None:
                 r.digest,
             ]
             for r in reports
-            if r.per_pair
+            if r.kernel not in ("prepare", "finish")
         ]
         print(
             f"**sm_{architecture}**, Triton {triton.__version__}",

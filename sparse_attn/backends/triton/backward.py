@@ -135,17 +135,9 @@ def by_keys(
                     tl.atomic_add(targets, tl.sum(tl.where(kept, asked, 0.0), 1), present, sem="relaxed")
             c = slopes, gate_scale, bias
             grads, gate_grads, score_grads = pair_gradients(
-                products,
-                kept,
-                shares,
-                value_dots,
-                out_dots,
-                path_grads,
-                c,
-                penalty_weight,
-                KEPT,
-                STRAIGHT_THROUGH,
-            )
+                products, kept, shares, value_dots, out_dots, path_grads,
+                c, penalty_weight, KEPT, STRAIGHT_THROUGH,
+            )  # fmt: skip
             if STRAIGHT_THROUGH and gate_bias_shares is not None:
                 bias_total += by_thread(tl.where(allowed, gate_grads, 0.0))
             if mask_grad is not None:
@@ -154,15 +146,8 @@ def by_keys(
             grads = tl.where(allowed, grads, 0.0).to(own.dtype)
             k_total = multiply(grads, finite(own) if HIDES else own, k_total, PRECISION)
             if ALONE:
-                store_tile(
-                    q_grad,
-                    at,
-                    first_row,
-                    rows,
-                    queries,
-                    DEPTH,
-                    multiply(grads.T, finite_others, None, PRECISION),
-                )
+                q_total = multiply(grads.T, finite_others, None, PRECISION)
+                store_tile(q_grad, at, first_row, rows, queries, DEPTH, q_total)
             elif q_grad is not None:
                 columns = tl.arange(0, WIDTH)[None, :]
                 sums = address(q_grad, at, first_row, rows)[:, None] + columns
@@ -288,17 +273,9 @@ def by_queries(
                     path_grads += asked * load_each(paths, at, first_key, order, keys, column, True)[None, :]
             c, shares = (slopes, gate_scale, bias), shares_of(scores, shift, inverse)
             grads = pair_gradients(
-                products,
-                kept,
-                shares,
-                value_dots,
-                out_dots,
-                path_grads,
-                c,
-                penalty_weight,
-                KEPT,
-                STRAIGHT_THROUGH,
-            )[0]
+                products, kept, shares, value_dots, out_dots, path_grads,
+                c, penalty_weight, KEPT, STRAIGHT_THROUGH,
+            )[0]  # fmt: skip
             total = multiply(
                 tl.where(allowed, grads, 0.0), finite(others) if HIDES else others, total, PRECISION
             )

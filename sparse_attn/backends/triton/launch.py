@@ -93,6 +93,7 @@ def backward(call: Call) -> None:
             **_views(tensors, ("out", "out_grad", "out_dot")),
             q_sums=_view("q_grad", tensors["q_grad"]) if adds else None,
             **{name: arguments[name] for name in ("heads", "queries", "DEPTH", "VALUE_DEPTH", "WIDTH")},
+            enable_fp_fusion=False,
         )
     whole = _Part(tensors, arguments)
     for part in _slabs(whole, options, tiling.forward) if slabs else [whole]:
@@ -204,7 +205,9 @@ def _finish(given: Arguments, batch: int, heads: int) -> None:
     )
     programs = max(_count(max(paths, q_size), sums.VALUES.value), _count(batch, sums.ENTRIES.value))
     sizes = {"paths_each": paths // batch, "penalties_each": penalties // (2 * batch), "q_size": q_size}
-    sums.finish[(programs,)](**_NOTHING_TO_FINISH | given, batch=batch, heads=heads, **sizes)
+    sums.finish[(programs,)](
+        **_NOTHING_TO_FINISH | given, batch=batch, heads=heads, **sizes, enable_fp_fusion=False
+    )
 
 
 def _count(items: int, each: int) -> int:

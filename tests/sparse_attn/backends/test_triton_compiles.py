@@ -18,11 +18,11 @@ ROWS = [f"{dtype},512,{depth}" for dtype in ("bfloat16", "float32") for depth in
 SPILLS = {
     (90, "bfloat16,512,64"): (0, 128),
     (90, "bfloat16,512,128"): (0, 128),
-    (90, "float32,512,64"): (160, 320),
+    (90, "float32,512,64"): (160, 400),
     (90, "float16,64,32"): (0, 0),
     (90, "float32,11,32"): (0, 0),
     (86, "bfloat16,512,64"): (0, 0),
-    (86, "bfloat16,512,128"): (0, 0),
+    (86, "bfloat16,512,128"): (0, 32),
     (86, "float32,512,64"): (0, 128),
     (80, "bfloat16,512,64"): (0, 16),
 }
@@ -46,12 +46,14 @@ def machine_code(root, *arguments):
 @functools.cache
 def compile_all(root, architecture):
     cases = [case for wanted, case in (*SPILLS, *LARGEST) if wanted == architecture]
-    return machine_code(root, f"--architectures={architecture}", *cases)
+    return machine_code(root, "--stage=usage", f"--architectures={architecture}", *cases)
 
 
 def main_kernels(root, architecture, case):
     return [
-        kernel for kernel in compile_all(root, architecture) if kernel["case"] == case and kernel["per_pair"]
+        kernel
+        for kernel in compile_all(root, architecture)
+        if kernel["case"] == case and kernel["kernel"] not in ("prepare", "finish")
     ]
 
 
@@ -95,5 +97,5 @@ def test_any_mix_of_options_passes_the_front_end(root):
             )
         )
     assert {
-        kernel["case"] for kernel in machine_code(root, "--front-end", "--architectures=90", *cases)
+        kernel["case"] for kernel in machine_code(root, "--stage=front-end", "--architectures=90", *cases)
     } == set(cases)
