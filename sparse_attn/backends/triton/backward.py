@@ -90,8 +90,8 @@ def by_keys(
             products = products_of(own, others, True, PRECISION)
             if not INNER:
                 scores, slopes, allowed = score_pairs(
-                    products, scale, softcap, (attn_mask, query_mask), at, first_row, rows[None, :],
-                    first_key, order[:, None], (queries, keys, reach), lag, CAUSAL,
+                    products, scale, softcap, (attn_mask, query_mask, ROWS_SHARE_MASK), at,
+                    first_row, rows[None, :], first_key, order[:, None], (queries, keys, reach), lag, CAUSAL,
                 )  # fmt: skip
             else:
                 scores, slopes = scores_of(products, scale, softcap)
@@ -135,17 +135,9 @@ def by_keys(
                     tl.atomic_add(targets, tl.sum(tl.where(kept, asked, 0.0), 1), present, sem="relaxed")
             c = slopes, gate_scale, bias
             grads, gate_grads, score_grads = pair_gradients(
-                products,
-                kept,
-                shares,
-                value_dots,
-                out_dots,
-                path_grads,
-                c,
-                penalty_weight,
-                KEPT,
-                STRAIGHT_THROUGH,
-            )
+                products, kept, shares, value_dots, out_dots, path_grads,
+                c, penalty_weight, KEPT, STRAIGHT_THROUGH,
+            )  # fmt: skip
             if STRAIGHT_THROUGH and gate_bias_shares is not None:
                 bias_total += by_thread(tl.where(allowed, gate_grads, 0.0))
             if mask_grad is not None:
@@ -154,15 +146,8 @@ def by_keys(
             grads = tl.where(allowed, grads, 0.0).to(own.dtype)
             k_total = multiply(grads, finite(own) if HIDES else own, k_total, PRECISION)
             if ALONE:
-                store_tile(
-                    q_grad,
-                    at,
-                    first_row,
-                    rows,
-                    queries,
-                    DEPTH,
-                    multiply(grads.T, finite_others, None, PRECISION),
-                )
+                q_total = multiply(grads.T, finite_others, None, PRECISION)
+                store_tile(q_grad, at, first_row, rows, queries, DEPTH, q_total)
             elif q_grad is not None:
                 columns = tl.arange(0, WIDTH)[None, :]
                 sums = address(q_grad, at, first_row, rows)[:, None] + columns
@@ -220,6 +205,7 @@ def by_queries(
     ROWS: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
     CAUSAL: tl.constexpr, DROPOUT: tl.constexpr, KEPT: tl.constexpr, ONE_PATH: tl.constexpr,
     EVEN: tl.constexpr, HIDES: tl.constexpr, STRAIGHT_THROUGH: tl.constexpr, ADDS: tl.constexpr,
+    ROWS_SHARE_MASK: tl.constexpr,
 ):  # fmt: skip
     """KEYS is at most 32, so that a row's edges lie in one word. ADDS: other slabs add to `q_grad` too."""
     MASKED: tl.constexpr = attn_mask is not None or query_mask is not None
@@ -257,8 +243,8 @@ def by_queries(
             products = products_of(own, others, False, PRECISION)
             if EDGE:
                 scores, slopes, allowed = score_pairs(
-                    products, scale, softcap, (attn_mask, query_mask), at, first_row, rows[:, None],
-                    first_key, order[None, :], (queries, keys, reach), lag, CAUSAL,
+                    products, scale, softcap, (attn_mask, query_mask, ROWS_SHARE_MASK), at,
+                    first_row, rows[:, None], first_key, order[None, :], (queries, keys, reach), lag, CAUSAL,
                 )  # fmt: skip
             else:
                 scores, slopes = scores_of(products, scale, softcap)
@@ -287,17 +273,9 @@ def by_queries(
                     path_grads += asked * load_each(paths, at, first_key, order, keys, column, True)[None, :]
             c, shares = (slopes, gate_scale, bias), shares_of(scores, shift, inverse)
             grads = pair_gradients(
-                products,
-                kept,
-                shares,
-                value_dots,
-                out_dots,
-                path_grads,
-                c,
-                penalty_weight,
-                KEPT,
-                STRAIGHT_THROUGH,
-            )[0]
+                products, kept, shares, value_dots, out_dots, path_grads,
+                c, penalty_weight, KEPT, STRAIGHT_THROUGH,
+            )[0]  # fmt: skip
             total = multiply(
                 tl.where(allowed, grads, 0.0), finite(others) if HIDES else others, total, PRECISION
             )

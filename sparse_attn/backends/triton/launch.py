@@ -93,6 +93,7 @@ def backward(call: Call) -> None:
             **_views(tensors, ("out", "out_grad", "out_dot")),
             q_sums=_view("q_grad", tensors["q_grad"]) if adds else None,
             **{name: arguments[name] for name in ("heads", "queries", "DEPTH", "VALUE_DEPTH", "WIDTH")},
+            enable_fp_fusion=False,
         )
     whole = _Part(tensors, arguments)
     for part in _slabs(whole, options, tiling.forward) if slabs else [whole]:
@@ -121,7 +122,6 @@ def _run_backward(
         q_grad=None if apart else q_grad,
         ALONE=alone,
         ONE_ROW_TILE=alone and queries <= by_keys.ROWS,
-        ROWS_SHARE_MASK="mask_grad" in tensors and tensors["mask_grad"].shape[2] == 1,
     )
 
 
@@ -205,7 +205,9 @@ def _finish(given: Arguments, batch: int, heads: int) -> None:
     )
     programs = max(_count(max(paths, q_size), sums.VALUES.value), _count(batch, sums.ENTRIES.value))
     sizes = {"paths_each": paths // batch, "penalties_each": penalties // (2 * batch), "q_size": q_size}
-    sums.finish[(programs,)](**_NOTHING_TO_FINISH | given, batch=batch, heads=heads, **sizes)
+    sums.finish[(programs,)](
+        **_NOTHING_TO_FINISH | given, batch=batch, heads=heads, **sizes, enable_fp_fusion=False
+    )
 
 
 def _count(items: int, each: int) -> int:
@@ -232,7 +234,8 @@ def _prepare(call: Call, paths: str) -> tuple[Tiling, _Part]:
     sizes = call.sizes if paths in tensors else call.sizes._replace(columns=0)
     masked, capability = "attn_mask" in tensors or "query_mask" in tensors, gpu.capability(q.device.index)
     tiling, arguments = _plan(call.kernel, capability, q.dtype, sizes, call.options, masked)
-    return tiling, _Part(tensors, arguments | {"fixed_bias": call.fixed_bias})
+    shared = "attn_mask" in tensors and tensors["attn_mask"].shape[2] == 1
+    return tiling, _Part(tensors, arguments | {"fixed_bias": call.fixed_bias, "ROWS_SHARE_MASK": shared})
 
 
 @functools.lru_cache(1024)
