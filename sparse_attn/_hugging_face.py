@@ -14,8 +14,8 @@ from sparse_attn._call import Options
 from sparse_attn._gates import Gated, Site, run
 from sparse_attn.backends import masking, reference
 
-if int(transformers.__version__.split(".")[0]) < 5:
-    raise ImportError("convert needs Transformers 5 or later. Run `pip install -U transformers`")
+if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4):
+    raise ImportError("convert needs Transformers 5.4 or later. Run `pip install -U transformers`")
 
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask

@@ -17,12 +17,20 @@ struct BackwardTotals {
 template <class Block>
 class alignas(64) BackwardWorker {
  public:
-  BackwardWorker(const Backward<Real>& call, BackwardTotals& totals)
-      : call_(call), shape_(call.shape), totals_(totals), block_(call), mask_(call, block_), dropout_(call.options) {}
+  BackwardWorker(const Backward<Real>& call, BackwardTotals& totals, bool whole_tasks)
+      : call_(call), shape_(call.shape), totals_(totals), block_(call), mask_(call, block_), dropout_(call.options),
+        whole_tasks_(whole_tasks) {}
 
   bool finite() const { return finite_.passed(); }
 
   void run(Index round, Index item) {
+    if (!whole_tasks_) return sweep(round, item);
+    for (round = 0; round < schedule_.splits(); ++round)
+      for (Index set = 0; set < schedule_.splits(); ++set) sweep(round, item * schedule_.splits() + set);
+  }
+
+ private:
+  NOINLINE void sweep(Index round, Index item) {
     const Index splits = schedule_.splits(), query_set = item % splits, key_set = (query_set + round) % splits;
     share_ = schedule_.share(item / splits);
     schedule_.for_each_group(item / splits, [&](Index group) {
@@ -41,7 +49,6 @@ class alignas(64) BackwardWorker {
     });
   }
 
- private:
   void start_rows(bool resume) {
     load_rows(block_, call_.q, shape_.depth, q_);
     load_rows(block_, call_.out_grad, shape_.value_depth, out_grad_);
@@ -165,6 +172,7 @@ class alignas(64) BackwardWorker {
   Block block_;
   TileMask<Block> mask_;
   const Dropout dropout_;
+  const bool whole_tasks_;  // Whether an item is a task, with all its rounds.
   const Schedule<Block> schedule_{call_};
   const bool reads_score_grad_ = call_.mask_grad || call_.options.softcap > 0;
   const Index path_columns_ = call_.paths_out_grad ? shape_.path_columns : 0;
@@ -200,9 +208,12 @@ template <class Block>
 bool backward(const Backward<Real>& call, int threads) {
   const Shape& shape = call.shape;
   const Schedule<Block> schedule(call);
-  const Index splits = schedule.splits(), summed = call.gate_bias_grad ? shape.problems() : 0;
+  // Where the tasks deal out evenly, a thread keeps its own in its cache, and waits for no other thread.
+  // Every sum has the same order either way.
+  const bool whole_tasks = schedule.tasks() % threads == 0;
+  const Index splits = whole_tasks ? 1 : schedule.splits(), summed = call.gate_bias_grad ? shape.problems() : 0;
   BackwardTotals totals{{call.paths_grad, shape, shape.keys}, {summed, Block::tiles(shape)}};
-  bool finite = run_workers<BackwardWorker<Block>>(threads, splits, schedule.tasks() * splits, call, totals);
+  bool finite = run_workers<BackwardWorker<Block>>(threads, splits, schedule.tasks() * splits, call, totals, whole_tasks);
   finite &= totals.paths_grad.add_up(threads);
   for (Index head = 0; call.gate_bias_grad && head < shape.heads; ++head) {
     const Real sum = static_cast<Real>(totals.bias_grad.total(head, shape.batch, shape.heads));

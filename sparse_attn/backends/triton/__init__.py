@@ -5,6 +5,7 @@ import importlib.util
 import os
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from sparse_attn._call import AttentionResult, Operands, Options
@@ -48,12 +49,17 @@ def _attend(x: Operands, options: Options, run: Run) -> AttentionResult:
     if x.attn_mask is not None and x.trains_mask() and x.attn_mask.shape[3] != keys:
         x = x._replace(attn_mask=x.attn_mask.expand(-1, -1, -1, keys))  # A program owns its keys' gradients.
     if x.q.shape[3] % gpu.DEPTH_MULTIPLE or value_depth % gpu.DEPTH_MULTIPLE:
-        q, k, v = (F.pad(t, (0, spare)) if (spare := -t.shape[3] % gpu.DEPTH_MULTIPLE) else t for t in x[:3])
+        q, k, v = (_padded(tensor) for tensor in x[:3])
         x = x._replace(q=q, k=k, v=v)
     result = run(kernel, x, options, keys <= gpu.KEYS_PER_SLAB)
     return (
         result if x.v.shape[3] == value_depth else result._replace(out=result.out[..., :value_depth].clone())
     )
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    spare = -tensor.shape[3] % gpu.DEPTH_MULTIPLE
+    return F.pad(tensor, (0, spare)) if spare else tensor
 
 
 def _trusted(x: Operands, options: Options) -> bool:
