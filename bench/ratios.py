@@ -72,7 +72,9 @@ def curve(shapes: list[Shape]) -> list[str]:
     for shape in shapes:
         inputs = make_inputs(shape)
         times = in_turns(
-            {name: make_step(CONTENDERS[name](), inputs, "both") for name in ("fused", "eager", "SDPA")}, 0.3
+            {name: make_step(CONTENDERS[name](), inputs, "both") for name in ("fused", "eager", "SDPA")},
+            0.3,
+            settles=True,
         )
         rows.append([", ".join(map(str, shape)), *(milliseconds(median(each)) for each in times.values())])
     return table(["B, H, N, D", "fused", "eager", "SDPA"], rows)

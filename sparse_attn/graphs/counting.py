@@ -27,6 +27,10 @@ class Stream(NamedTuple):
     padding: Tensor | None = None
     node: Any = None  # The autograd node of the last layer's output, if there is one.
 
+    def holding(self, paths: Tensor) -> "Stream":
+        """Not `_replace`, whose result torch 2.11 cannot hand out of compiled code."""
+        return Stream(paths, self.padding, self.node)
+
 
 class Totals(NamedTuple):
     """Means over the batch, in float64 where the device has it."""
@@ -71,7 +75,7 @@ class PathCount:
             result = counted if alone is None else alone
             node = None if torch.compiler.is_compiling() else result.out.grad_fn
             self.current = Stream(own.paths + counted.paths, padding, node)
-            self.last = None if self.source is not None else (own, x, options, backend)
+            self.last = None if self.source is not None else (own, Operands(*x), Options(*options), backend)
         return result if alone is not None else result._replace(paths=None)
 
     def finish(self) -> Totals:
@@ -133,7 +137,7 @@ class PathCount:
             last = last._replace(paths=F.pad(target.paths, (0, 0, 0, last.k.shape[2] - queries)))
             arriving = run(_without_values(last), options._replace(penalty=False), backend).paths
             assert arriving is not None
-            self.current = current._replace(paths=target.paths + arriving)
+            self.current = current.holding(target.paths + arriving)
         elif queries_follow:
             self._add_source(current, keys)
         elif keys_follow:
@@ -160,7 +164,7 @@ class PathCount:
         return self._widen(Stream(paths), left, right)
 
     def _widen(self, stream: Stream, left: int, right: int) -> Stream:
-        return stream._replace(paths=F.pad(stream.paths, (left, right))) if self.matrix else stream
+        return stream.holding(F.pad(stream.paths, (left, right))) if self.matrix else stream
 
     def _rescale(self, crossing: bool) -> tuple[Stream, Stream]:
         """Divides by a power of two, which is exact, where the counts grow large."""
@@ -168,10 +172,10 @@ class PathCount:
         total = self.current.paths.detach().sum((1, 2), keepdim=True)
         bits = (total.log2().ceil() - _MOST_BITS).clamp(min=0)
         self.exponent, factor = self.exponent + bits, (-bits).exp2()
-        own = self.current._replace(paths=self.current.paths * factor)
+        own = self.current.holding(self.current.paths * factor)
         if self.source is None:
             return own, own
-        self.source = self.source._replace(paths=self.source.paths * factor)
+        self.source = self.source.holding(self.source.paths * factor)
         return own, self.source if crossing else own
 
 

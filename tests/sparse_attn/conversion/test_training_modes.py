@@ -95,6 +95,7 @@ def test_compiled_code_notices_a_block_begin_and_end():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its compiler cannot follow a change of `forward`")
 def test_a_block_within_compiled_code():
     def count(x):
         with record_paths(model) as record:
