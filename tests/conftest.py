@@ -36,6 +36,10 @@ def pytest_collection_finish():
     gc.freeze()  # Or else each full collection walks through all that has been imported.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton would report as leaks the objects that are still frozen at exit.
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
