@@ -92,14 +92,18 @@ def test_the_balancing_weights_carry_no_gradient():
 @pytest.mark.parametrize(
     ("variances", "error"), [((0.8, 1.3), 3e-5), ((0.1, 10), 2e-3), ((0, 1e4), 1e-2), ((torch.nan,) * 2, 0)]
 )
-def test_recentring_remixes_by_a_small_power_of_the_second_moments(variances, error):
+@pytest.mark.parametrize("may_wait", [True, False])
+def test_recentring_remixes_by_a_small_power_of_the_second_moments(variances, error, may_wait, monkeypatch):
+    monkeypatch.setattr("crl.parameters.recentring._may_wait", lambda _: may_wait)
     encoder, axes, values = Encoder(SIZES), torch.linalg.qr(torch.randn(2, 2)).Q, torch.tensor(variances)
     recentring, mean = Recentring(encoder), torch.tensor([1.0, -2.0])
     recentring.moments.copy_(torch.cat([mean[None], axes * values @ axes.T]))
     with mock.patch.object(encoder, "remix") as remix:
         recentring.apply()
     exact = axes * values.clamp(1e-2, 1e2) ** 0.025 @ axes.T if error else torch.eye(2)
-    torch.testing.assert_close(remix.call_args.args, (exact, 0.05 * mean), rtol=0, atol=error)
+    torch.testing.assert_close(
+        remix.call_args.args, (exact, 0.05 * mean * bool(error)), rtol=0, atol=1e-6 if may_wait else error
+    )
 
 
 def test_the_pruning_level_follows_the_finite_losses():

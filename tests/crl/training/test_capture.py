@@ -10,7 +10,7 @@ from sklearn.base import clone
 from torch import nn
 
 from crl import MechanismMoE, ParameterVAE
-from crl.parameters import align, assessment, warm_up
+from crl.parameters import align, assessment, recentring, warm_up
 from crl.training import Trainer, capture
 from crl.training.job import Job
 from crl.training.step import Step
@@ -47,6 +47,7 @@ FITS = {
 @pytest.fixture
 def quick(monkeypatch):
     monkeypatch.setattr(capture, "_WARM_UP_CALLS", 1)
+    monkeypatch.setattr(recentring, "_may_wait", lambda _: False)  # As on a GPU.
     monkeypatch.setattr(warm_up, "_ATTEMPTS", 1)
     monkeypatch.setattr(align, "_STEPS", 1)
     monkeypatch.setattr(assessment, "_start_dependence", lambda _, params: np.zeros(params.shape[1]))
