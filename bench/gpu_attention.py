@@ -73,7 +73,7 @@ def contender(name: str, case: Case) -> Contender:
 
 def select(name: str) -> None:
     torch.use_deterministic_algorithms(name == "repeatable")
-    vars(torch.utils.deterministic)["fill_uninitialized_memory"] = False
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def seconds(work: Step, on_gpu: bool) -> float:

@@ -1,6 +1,6 @@
 // Asks torch for a tensor's address, shape and strides through DLPack's C exchange interface.
 //
-// That takes a fiftieth of the time of asking through Python, and needs no link with libtorch. The structs
+// That is far quicker than asking through Python, and needs no link with libtorch. The structs
 // follow the layout of DLPack 1.x (dmlc.github.io/dlpack), which only a new major version may change.
 #pragma once
 

@@ -79,7 +79,7 @@ def allocate_forward(x: Operands, options: Options) -> ForwardResult:
 def allocate_backward(x: Operands, saved: Saved, upstream: Upstream) -> Gradients:
     q, k, v, paths, _, mask = x[:6]
     sums = saved.softmax.new_empty
-    # `empty_like` takes a third of the time, which counts in a small call.
+    # `empty_like` is the quickest way, which counts in a small call.
     q_grad, k_grad, v_grad = [
         torch.empty_like(t) if t.is_contiguous() else _laid_out_like(t, t.shape[3]) for t in (q, k, v)
     ]

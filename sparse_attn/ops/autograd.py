@@ -36,7 +36,7 @@ PASSES = {kernel: passes for backend in FUSED.values() for kernel, passes in bac
 def run(kernel: str, x: Operands, options: Options, keeps_edges: bool) -> AttentionResult:
     """With `keeps_edges`, backward reads forward's packed edges. Otherwise it finds them again."""
     returns_edges, recorded = options.return_edges, torch.is_grad_enabled()
-    if keeps_edges and recorded and options.gates != "open":  # `_replace` would take five times as long.
+    if keeps_edges and recorded and options.gates != "open":  # `_replace` would be slower.
         options = Options._make((*options[:_RETURN_EDGES], True, *options[_RETURN_EDGES + 1 :]))
     if not unobserved(*x):
         out, paths, penalty, _, _, edges, _ = _present(forward(*to_arguments(kernel, x, options)), x, options)
