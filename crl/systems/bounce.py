@@ -30,7 +30,7 @@ def step(state: Floats, parameters: Floats, inputs: None = None) -> Floats:
     return _step_with_graph(state, parameters)[0]
 
 
-def run(rng: np.random.Generator, n_trajectories: int, n_steps: int) -> Simulation:
+def run(rng: np.random.Generator, n_trajectories: int, n_steps: int, kicks: Floats | None) -> Simulation:
     quantile = rng.uniform(ndtr(-MASS_TRUNCATION), ndtr(MASS_TRUNCATION), (n_trajectories, N_BALLS))
     mass = MASS_MEAN + MASS_STD * ndtri(quantile)
     position = _draw_positions(rng, RADIUS_PER_MASS * mass)
@@ -40,6 +40,8 @@ def run(rng: np.random.Generator, n_trajectories: int, n_steps: int) -> Simulati
     states[:, 0] = np.concatenate([position, rng.standard_normal(position.shape)], axis=-1)
     for t in range(n_steps - 1):
         states[:, t + 1], graphs[:, t] = _step_with_graph(states[:, t], mass)
+        if kicks is not None:  # A kick to a position could put a ball inside another.
+            states[:, t + 1, :, 2:] += kicks[:, t + 1, :, 2:]
     return record(states, mass, graphs, TOKENS, PARAMETERS)
 
 

@@ -21,9 +21,9 @@ def step(state: Floats, parameters: Floats, inputs: None = None) -> Floats:
     return np.concatenate([tethered, free], axis=1)
 
 
-def run(rng: np.random.Generator, n_trajectories: int, n_steps: int) -> Simulation:
+def run(rng: np.random.Generator, n_trajectories: int, n_steps: int, kicks: Floats | None) -> Simulation:
     parameters = particle.draw_parameters(rng, n_trajectories)
     start = np.tile(rng.standard_normal((n_trajectories, 4)), 2)
-    states = unroll(step, start, parameters, n_steps)
+    states = unroll(step, start, parameters, n_steps, kicks)
     graph = graph_of(PARENTS, particle.PARAMETERS)
     return record(states, parameters, graph, tuple(PARENTS), particle.PARAMETERS)

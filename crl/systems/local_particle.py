@@ -16,9 +16,9 @@ def step(state: Floats, parameters: Floats, inputs: None = None) -> Floats:
     return particle.advance(state, stiffness, parameters[:, 1:])
 
 
-def run(rng: np.random.Generator, n_trajectories: int, n_steps: int) -> Simulation:
+def run(rng: np.random.Generator, n_trajectories: int, n_steps: int, kicks: Floats | None) -> Simulation:
     parameters = particle.draw_parameters(rng, n_trajectories)
-    states = unroll(step, rng.standard_normal((n_trajectories, 4)), parameters, n_steps)
+    states = unroll(step, rng.standard_normal((n_trajectories, 4)), parameters, n_steps, kicks)
     graphs = np.where(
         _is_taut(states[:, :-1])[..., None, None],
         graph_of(particle.TETHERED_PARENTS, particle.PARAMETERS),

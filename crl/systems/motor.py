@@ -41,13 +41,13 @@ def step(state: Floats, parameters: Floats, inputs: Floats) -> Floats:
     return state + DT * np.stack(rates, axis=1)
 
 
-def run(rng: np.random.Generator, n_trajectories: int, n_steps: int) -> Simulation:
+def run(rng: np.random.Generator, n_trajectories: int, n_steps: int, kicks: Floats | None) -> Simulation:
     low, high = np.transpose([RESISTANCE, STIFFNESS, LOAD_INERTIA])
     parameters = rng.uniform(low, high, (n_trajectories, len(PARAMETERS)))
     start = rng.normal(0, START_STD, (n_trajectories, len(PARENTS)))
     start += rng.standard_normal((n_trajectories, 1)) * START_SHARED_STD
     voltage = _draw_voltage(rng, n_trajectories, n_steps)
-    states = unroll(step, start, parameters, n_steps, voltage)
+    states = unroll(step, start, parameters, n_steps, kicks, voltage)
     graph = graph_of(PARENTS, (*PARAMETERS, "voltage"))
     return record(states, parameters, graph, tuple(PARENTS), PARAMETERS, inputs=voltage)
 

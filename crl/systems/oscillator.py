@@ -29,7 +29,7 @@ def step(state: Floats, parameters: Floats, inputs: Floats | None = None) -> Flo
     return position + inputs * _DECAY * np.sin(frequency * DT) / frequency
 
 
-def run(rng: np.random.Generator, n_trajectories: int, n_steps: int) -> Simulation:
+def run(rng: np.random.Generator, n_trajectories: int, n_steps: int, kicks: Floats | None) -> Simulation:
     stiffness = rng.uniform(*STIFFNESS, (n_trajectories, 1))
     # The first two frames come from the steady state, so a run has no transient.
     signal_std = 1 / np.sqrt(stiffness)  # by equipartition, k·<x²> = <v²> = 1
@@ -42,6 +42,8 @@ def run(rng: np.random.Generator, n_trajectories: int, n_steps: int) -> Simulati
     for t in range(LAG, n_steps):
         kick = rng.normal(0, KICK_STD, (n_trajectories, 1))
         positions[:, t] = step(positions[:, t - LAG : t], stiffness, kick)
+        if kicks is not None:
+            positions[:, t] += kicks[:, t]
     positions += rng.normal(0, NOISE_FRACTION * signal_std[:, None], positions.shape)
     return record(positions, stiffness, graph_of(PARENTS, PARAMETERS), tuple(PARENTS), PARAMETERS, lag=LAG)
 

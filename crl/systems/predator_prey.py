@@ -29,9 +29,9 @@ def step(state: Floats, parameters: Floats, inputs: None = None) -> Floats:
     return state * np.exp(DT * np.stack(rates, axis=1))
 
 
-def run(rng: np.random.Generator, n_trajectories: int, n_steps: int) -> Simulation:
+def run(rng: np.random.Generator, n_trajectories: int, n_steps: int, kicks: Floats | None) -> Simulation:
     low, high = np.transpose([PREY_GROWTH, PREDATOR_DEATH])
     parameters = rng.uniform(low, high, (n_trajectories, len(PARAMETERS)))
     start = rng.lognormal(np.log(START_MEDIAN), START_LOG_STD, (n_trajectories, len(PARENTS)))
-    states = unroll(step, start, parameters, n_steps)
+    states = unroll(step, start, parameters, n_steps, kicks)
     return record(states, parameters, graph_of(PARENTS, PARAMETERS), tuple(PARENTS), PARAMETERS)

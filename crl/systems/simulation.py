@@ -4,7 +4,8 @@ Each system is a module with
 
 - ``N_STEPS`` and ``LAG``, its default length and the number of frames that a step reads;
 - ``step(state, parameters, inputs)``, a pure float64 function over a leading trajectory axis;
-- ``run(rng, n_trajectories, n_steps)``, which returns a `Simulation`.
+- ``run(rng, n_trajectories, n_steps, kicks)``, which returns a `Simulation`. `kicks` is None, or the process
+  noise ``[trajectory, n_steps, ...]`` that is added to each frame as it is reached.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -56,13 +57,19 @@ class Simulation:
 
 
 def unroll(
-    step: Callable[..., Floats], start: Floats, parameters: Floats, n_steps: int, inputs: Floats | None = None
+    step: Callable[..., Floats],
+    start: Floats,
+    parameters: Floats,
+    n_steps: int,
+    kicks: Floats | None = None,
+    inputs: Floats | None = None,
 ) -> Floats:
     """Apply `step` repeatedly, and return ``[trajectory, n_steps, ...]`` with `start` as the first frame."""
     states = np.empty((len(start), n_steps, *start.shape[1:]))
     states[:, 0] = state = start
     for t in range(n_steps - 1):
-        states[:, t + 1] = state = step(state, parameters, None if inputs is None else inputs[:, t])
+        state = step(state, parameters, None if inputs is None else inputs[:, t])
+        states[:, t + 1] = state = state if kicks is None else state + kicks[:, t + 1]
     return states
 
 

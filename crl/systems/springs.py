@@ -27,10 +27,10 @@ def step(state: Floats, parameters: Floats, inputs: None = None) -> Floats:
     return np.concatenate([position + DT * velocity, velocity], axis=-1)
 
 
-def run(rng: np.random.Generator, n_trajectories: int, n_steps: int) -> Simulation:
+def run(rng: np.random.Generator, n_trajectories: int, n_steps: int, kicks: Floats | None) -> Simulation:
     shape = (n_trajectories, len(PAIRS))
     parameters = np.abs(rng.standard_normal(shape)) * (rng.random(shape) < ACTIVE_PROBABILITY)
-    states = unroll(step, rng.standard_normal((n_trajectories, N_OBJECTS, 4)), parameters, n_steps)
+    states = unroll(step, rng.standard_normal((n_trajectories, N_OBJECTS, 4)), parameters, n_steps, kicks)
     return record(states, parameters, _graphs(parameters)[:, None], TOKENS, PARAMETERS)
 
 
