@@ -70,7 +70,7 @@ def step_table(device: str) -> list[str]:
     states, steady = simulate("local_particle", 200).states, WindowProcess(seed=0).pure(1000)
     cases: dict[str, tuple[Any, tuple[Any, ...], list[str]]] = {
         "ParameterVAE": (ParameterVAE(3, lag=1), (states,), ["explore", "sharpen", "prune"]),
-        "ParameterVAE, paper": (ParameterVAE(3, lag=1, recipe="paper"), (states,), ["joint"]),
+        "ParameterVAE, paper": (ParameterVAE(3, lag=1, recipe="paper"), (states,), ["open", "prune"]),
         "MechanismMoE": (MechanismMoE(8), (steady.observations, steady.regimes), ["fit", "prune"]),
     }
     rows = []

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from crl.parameters.architecture import Architecture
 from crl.parameters.encoder import pool
-from crl.parameters.fitting import build_network
 from crl.parameters.transitions import Sizes, Transitions
 from crl.training.soap import Soap
 from sparse_attn import AttentionResult, _gates, convert, record_paths
@@ -56,7 +56,9 @@ def spartan_steps() -> dict[str, Step]:
 
 def _spartan_step(name: str) -> Step:
     torch.manual_seed(0)
-    network = build_network("spartan", "paper", Sizes(tokens=4, features=1, lag=1, inputs=0, params=3))
+    network = Architecture("least_squares", "spartan").build(
+        Sizes(tokens=4, features=1, lag=1, inputs=0, params=3)
+    )
     batch = Transitions(
         torch.randn(256, 4, 1), torch.zeros(256, 0, 1), torch.randn(256, 4, 1), torch.full((16,), 16)
     )

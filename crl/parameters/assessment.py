@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
-from scipy.stats import rankdata
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.model_selection import cross_val_predict
 from torch import Tensor
 
 from crl.parameters import likelihood
+from crl.parameters.decoding import DECODER_RATE
 from crl.parameters.diagnosis import Diagnosis
 from crl.parameters.identifiability import Identifiability, agreed_identifiability
 from crl.parameters.network import Network
-from crl.parameters.recipes import DECODER_RATE, decode_sample, held_out_figures
+from crl.parameters.outcome import decode_sample, held_out_figures, rank_correlations
 from crl.parameters.transitions import Transitions
 from crl.training import Trainer
 from crl.validation import Floats
@@ -26,8 +26,8 @@ def diagnose(
     restarts: Sequence[Network], survey: Transitions, gain: float, stop_reason: str | None
 ) -> Diagnosis:
     """The first of `restarts` is the one that was kept."""
-    encoder, sizes = restarts[0].encoder, restarts[0].encoder.sizes
-    found = [network.encoder.infer(survey).mean for network in restarts]
+    kept, sizes = restarts[0], restarts[0].encoder.sizes
+    found = [network.infer(survey).mean for network in restarts]
     graphs = [network.predict(survey, params).graph for network, params in zip(restarts, found, strict=True)]
     edges = [
         graph.narrow(2, sizes.tokens, sizes.params).numpy(force=True) for graph in graphs if graph is not None
@@ -41,12 +41,12 @@ def diagnose(
 
     matches = []
     for other in found[1:]:
-        correlation = np.abs(_rank_correlations(found[0], other))
+        correlation = np.abs(rank_correlations(found[0], other))
         matches.append(correlation[linear_sum_assignment(correlation, maximize=True)])
     return Diagnosis(
         criterion,
         gain,
-        _rank_correlations(*(encoder.infer(half).mean for half in survey.halves())).diagonal().copy(),
+        rank_correlations(*(kept.infer(half).mean for half in survey.halves())).diagonal().copy(),
         _start_dependence(survey, found[0].numpy(force=True)),
         np.min(matches, 0) if matches else None,
         survey.n_recordings,
@@ -64,7 +64,9 @@ def measure_gain(
     zeros = torch.zeros(max(train.n_recordings, held.n_recordings), network.decoder.sizes.params)
 
     def loss(_: None) -> Tensor:
-        prediction, targets = decode_sample(blind.decoder, train, zeros, trainer.job)
+        prediction, targets = decode_sample(
+            blind.decoder, train, blind.encoder.for_decoder(zeros), trainer.job
+        )
         return likelihood.negative_log_likelihood((prediction.mean - targets).square(), torch.ones(())).mean()
 
     def evaluate() -> dict[str, float]:
@@ -74,17 +76,10 @@ def measure_gain(
     without = min(evaluate()["score"], held_out_figures(network.predict(held, zeros), held)["error"])
     halves = held.halves()
     error = sum(
-        held_out_figures(network.predict(tried, network.encoder.infer(seen).mean), tried)["error"]
-        * len(tried)
+        held_out_figures(network.predict(tried, network.infer(seen).mean), tried)["error"] * len(tried)
         for seen, tried in (halves, halves[::-1])
     )
     return 1 - error / len(held) / without if without > 1e-8 and network.encoder.used.any() else 0.0
-
-
-def _rank_correlations(first: Tensor, second: Tensor) -> Floats:
-    """[column of first, column of second]. It is 0 for a constant column."""
-    a, b = (rankdata(x.numpy(force=True), axis=0) - (len(x) + 1) / 2 for x in (first, second))
-    return a.T @ b / np.outer(*(np.linalg.norm(x, axis=0) for x in (a, b))).clip(1e-12)
 
 
 def _start_dependence(survey: Transitions, params: np.ndarray) -> Floats:

@@ -1,5 +1,7 @@
 """The encoder: a learnt weighted least squares, which takes recordings of any length."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -42,6 +44,10 @@ class Encoder(nn.Module):
 
     used: Tensor
     floor: Tensor  # [output]: the least noise that is assumed.
+    steps_per_batch = 640  # A posterior pools many steps of one recording, and a batch needs several.
+    steps_per_recording = 128
+    simple = False  # While it is set, `posterior` takes the slopes to be linear in the state.
+    _reach: Tensor | None = None  # bool [parameter, output]
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
@@ -65,12 +71,31 @@ class Encoder(nn.Module):
             out = out + F.pad(part, (0, self.sizes.params * self.sizes.outputs))
         mean, log_scale, slopes = out.unflatten(1, (-1, self.sizes.outputs)).tensor_split([1, 2], 1)
         variance = likelihood.variance(log_scale[:, 0], self.floor)
-        return Evidence(steps.targets.flatten(1) - mean[:, 0], variance, slopes * self.used[:, None])
+        reach = self.used[:, None] if self._reach is None else self._reach
+        return Evidence(steps.targets.flatten(1) - mean[:, 0], variance, slopes * reach)
+
+    def posterior(self, steps: Transitions) -> Posterior:
+        return pool(self(steps, "nothing" if self.simple else "all"), steps)
+
+    def for_decoder(self, params: Tensor) -> Tensor:
+        return params * self.used
 
     @torch.no_grad()
     def infer(self, steps: Transitions) -> Posterior:
         parts = [pool(self(chunk), chunk, reweightings=4) for chunk in steps.chunks()]
         return Posterior(*map(torch.cat, zip(*parts, strict=True)))
+
+    @contextmanager
+    def confined(self) -> Iterator[None]:
+        """Meanwhile each token has a parameter that acts on it alone. Any others act on all."""
+        sizes = self.sizes
+        owner, token = torch.arange(sizes.params)[:, None], torch.arange(sizes.outputs) // sizes.features
+        self._reach = (owner == token) | (owner >= sizes.tokens)
+        yield
+        with torch.no_grad():
+            for weight in (self.direct.weight, self.direct.bias, self.head.weight):
+                weight.view(2 + sizes.params, sizes.outputs, -1)[2:].mul_(self._reach[..., None])
+        self._reach = None
 
     @torch.no_grad()
     def reset_linear_part(self) -> None:

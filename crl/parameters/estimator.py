@@ -3,19 +3,24 @@
 import math
 import os
 import warnings
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
 from crl.estimator import Estimator, with_weights
 from crl.parameters import fitting
+from crl.parameters.architecture import DECODERS, ENCODERS, Architecture
 from crl.parameters.diagnosis import Diagnosis
 from crl.parameters.lag import choose_lag
-from crl.parameters.recipes import Settings
+from crl.parameters.network import Network
+from crl.parameters.outcome import Settings
 from crl.parameters.rollout import check_start, roll_out
+from crl.parameters.rules import as_rules
 from crl.parameters.scaling import Scaling
 from crl.parameters.transitions import Sizes, Transitions
 from crl.storage.encoding import Tree
@@ -27,6 +32,7 @@ from crl.validation import (
     check_integer,
     check_trajectories,
 )
+from crl.validation.edges import check_names, column_names, edge_pairs
 
 _LAYOUT = "[trajectory, time, variable] or [trajectory, time, object, feature]"
 _LEAST_RECORDINGS = 4
@@ -49,7 +55,15 @@ class ParameterVAE(Estimator):
     seed : int
         Fixes the random start and the order of the batches.
     recipe : {"default", "paper"}
-        How to train. The paper's recipe is there for comparison.
+        How to train. In the paper's recipe the encoder learns only through the decoder.
+    encoder : {"auto", "least_squares", "mlp", "cnn"}
+        The last two are the paper's, and need its recipe. "auto" is "mlp" there, and otherwise least squares.
+    normalize : {"all", "kept"}
+        Whether the softmax of the paper's SPARTAN runs over all tokens, as in its equation 7, or over those
+        with an edge.
+    forbid, require : list of (source, target) pairs
+        Edges that the graph never has, or always has. A variable is given by its name or index. A source may
+        also be an input, or "parameters" for all of those.
     n_restarts : int
         Independent fits. The best on held-out recordings is kept, and `diagnose` compares it with the rest.
     max_steps : int
@@ -57,7 +71,7 @@ class ParameterVAE(Estimator):
     kl_weight : float
         The weight of the KL divergence in the paper's recipe. The default recipe's encoder always uses 1.
     logit_weight : float
-        The weight of the penalty on attention logits.
+        Scales the penalty on attention logits, whose weight follows a schedule in the joint phases.
     verbose : bool
         Shows progress bars.
     device : str
@@ -73,6 +87,8 @@ class ParameterVAE(Estimator):
     """
 
     _KIND = "ParameterVAE"
+    # They are saved only where they differ from these, so that a checkpoint of format 1 is still recognised.
+    _ADDED_SETTINGS: ClassVar[Tree] = {"encoder": "auto", "normalize": "all", "forbid": [], "require": []}
 
     def __init__(
         self,
@@ -82,6 +98,10 @@ class ParameterVAE(Estimator):
         seed: int = 0,
         *,
         recipe: str = "default",
+        encoder: str = "auto",
+        normalize: str = "all",
+        forbid: Sequence[tuple[str | int, str | int]] = (),
+        require: Sequence[tuple[str | int, str | int]] = (),
         n_restarts: int = 2,
         max_steps: int = 3000,
         kl_weight: float = 1e-6,
@@ -94,6 +114,10 @@ class ParameterVAE(Estimator):
         self.lag = lag
         self.seed = seed
         self.recipe = recipe
+        self.encoder = encoder
+        self.normalize = normalize
+        self.forbid = forbid
+        self.require = require
         self.n_restarts = n_restarts
         self.max_steps = max_steps
         self.kl_weight = kl_weight
@@ -101,12 +125,17 @@ class ParameterVAE(Estimator):
         self.verbose = verbose
         self.device = device
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(self._ADDED_SETTINGS | state)
+
     def fit(
         self,
         X: Any,
         inputs: Any = None,
         groups: Any = None,
         *,
+        names: Sequence[str] | None = None,
+        input_names: Sequence[str] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
     ) -> Self:
@@ -122,12 +151,14 @@ class ParameterVAE(Estimator):
         groups : ``[trajectory]``, optional
             Trajectories with the same label are windows of one recording. They share their parameters, and
             are held out together.
+        names, input_names : list of str, optional
+            Of the tokens and the inputs, for `forbid` and `require`. DataFrames give their columns' names.
         checkpoint : path, optional
             A file that follows the training. An interrupted fit goes on from it, to the same result.
         distributed : bool
             Shares each batch among the ranks of torch.distributed, which must all make this call alike.
         """
-        settings = self._check_settings()
+        settings, architecture = self._check_settings()
         trajectories = check_trajectories(X, "X", [2, 3], _LAYOUT)
         states = _as_tokens(trajectories, least=2 + (1 if self.lag == "auto" else self.lag))
         drives = check_inputs(inputs, [len(x) for x in states])
@@ -139,14 +170,25 @@ class ParameterVAE(Estimator):
             )
         _check_changes(trajectories)
 
+        _, tokens, features = states[0].shape
+        sizes = Sizes(tokens, features, 1, drives[0].shape[1], int(self.n_params))
+        names = check_names(column_names(X) if names is None else names, tokens, "names")
+        input_names = column_names(inputs) if input_names is None else input_names
+        input_names = check_names(input_names, sizes.inputs, "input_names")
+        rules = as_rules(self.forbid, self.require, names, input_names, sizes)
+
+        def build() -> Network:
+            network = architecture.build(sizes._replace(lag=lag))
+            network.decoder.rules = None if rules is None else rules.to(torch.get_default_device())
+            return network
+
         lag = choose_lag(states, drives) if self.lag == "auto" else int(self.lag)
         scaling = Scaling.fit(_as_tokens(trajectories, least=lag + 2), drives, lag)
-        _, tokens, features = states[0].shape
-        sizes = Sizes(tokens, features, scaling.lag, drives[0].shape[1], int(self.n_params))
         expected = fitting.expected_steps(self.recipe, self.n_restarts, self.max_steps)
-        with self._training([states, drives, recordings], expected, checkpoint, distributed) as job:
+        data = [states, drives, recordings, *([] if rules is None else [rules])]
+        with self._training(data, expected, checkpoint, distributed) as job:
             steps = scaling.transitions(states, drives, recordings)
-            result = fitting.fit(steps, sizes, self.decoder, self.recipe, self.n_restarts, settings, job)
+            result = fitting.fit(steps, build, self.recipe, self.n_restarts, settings, job)
 
         self._frame, self._scaling = trajectories[0].shape[1:], scaling
         self._network, self._diagnosis = result.network.cpu(), result.diagnosis
@@ -162,7 +204,7 @@ class ParameterVAE(Estimator):
         """
         with self._predicting():
             steps, recordings = self._read(X, inputs, groups)
-            posterior = self._network.encoder.infer(steps)
+            posterior = self._network.infer(steps)
         params = posterior.mean.double().numpy()[recordings]
         if not return_std:
             return params
@@ -213,6 +255,12 @@ class ParameterVAE(Estimator):
         return self._diagnosis
 
     def _settings_to_tree(self) -> Tree:
+        added = {
+            "encoder": self.encoder,
+            "normalize": self.normalize,
+            "forbid": edge_pairs(self.forbid, "forbid"),
+            "require": edge_pairs(self.require, "require"),
+        }
         return {
             "decoder": self.decoder,
             "kl_weight": self.kl_weight,
@@ -223,15 +271,16 @@ class ParameterVAE(Estimator):
             "n_restarts": self.n_restarts,
             "recipe": self.recipe,
             "seed": self.seed,
+            **{name: value for name, value in added.items() if value != self._ADDED_SETTINGS[name]},
         }
 
     def _fit_to_tree(self) -> Tree:
         """The settings may have been changed since the fit, so the network names its own kind."""
         decoder = self._network.decoder
-        names = [name for name, kind in fitting.DECODERS.items() if type(decoder) is kind]
         return {
             "frame": self._frame,
-            "architecture": [names[0], "paper"] if names else ["spartan", "default"],
+            "architecture": Architecture.of(self._network).to_tree(),
+            "rules": decoder.rules,
             "sizes": decoder.sizes.to_tree(),
             "network": self._network.state_dict(),
             "scaling": self._scaling.to_tree(),
@@ -239,15 +288,17 @@ class ParameterVAE(Estimator):
         }
 
     def _fit_from_tree(self, tree: Tree) -> None:
-        decoder, recipe = tree["architecture"]
-        network = fitting.build_network(decoder, recipe, Sizes.from_tree(tree["sizes"]))
+        network = Architecture(**tree["architecture"]).build(Sizes.from_tree(tree["sizes"]))
+        network.decoder.rules = tree["rules"]
         self._frame, self._scaling = tuple(tree["frame"]), Scaling.from_tree(tree["scaling"])
         self._network = with_weights(network, tree["network"])
         self._diagnosis = Diagnosis.from_tree(tree["diagnosis"])
         self.lag_, self.used_ = self._scaling.lag, ~self._diagnosis.identifiability.unused
 
-    def _check_settings(self) -> Settings:
-        check_choice("decoder", self.decoder, fitting.DECODERS)
+    def _check_settings(self) -> tuple[Settings, Architecture]:
+        check_choice("decoder", self.decoder, DECODERS)
+        check_choice("encoder", self.encoder, ["auto", *ENCODERS])
+        check_choice("normalize", self.normalize, ["all", "kept"])
         check_choice("recipe", self.recipe, fitting.RECIPES)
         check_integer("n_params", self.n_params, minimum=1)
         self._check_shared_settings()
@@ -256,7 +307,16 @@ class ParameterVAE(Estimator):
         for name in ("kl_weight", "logit_weight"):
             if not isinstance(weight := getattr(self, name), Real) or not 0 <= float(weight) < math.inf:
                 raise ValueError(f"{name} must be a finite number, 0 or more, got {weight!r}.")
-        return Settings(self.max_steps, float(self.kl_weight), float(self.logit_weight))
+        architecture = Architecture.from_settings(self.recipe, self.encoder, self.decoder, self.normalize)
+        if (
+            edge_pairs(self.forbid, "forbid") + edge_pairs(self.require, "require")
+            and not architecture.takes_rules
+        ):
+            raise ValueError(
+                'forbid and require need a decoder whose edges are direct: "vcd", or "spartan" in the '
+                f"default recipe. These settings have decoder={self.decoder!r} and recipe={self.recipe!r}."
+            )
+        return Settings(self.max_steps, float(self.kl_weight), float(self.logit_weight)), architecture
 
     def _read(self, X: Any, inputs: Any, groups: Any = None) -> tuple[Transitions, NDArray[np.intp]]:
         trajectories = check_trajectories(X, "X", [2, 3], _LAYOUT)

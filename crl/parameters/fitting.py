@@ -6,22 +6,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from crl.parameters import decoders
+from crl.parameters import untangling
 from crl.parameters.assessment import diagnose, measure_gain
 from crl.parameters.diagnosis import Diagnosis
 from crl.parameters.network import Network
-from crl.parameters.recipes import Outcome, Settings, default_recipe, paper_recipe
-from crl.parameters.transitions import Sizes, Transitions
+from crl.parameters.outcome import Outcome, Settings
+from crl.parameters.paper import paper_recipe, simple_steps
+from crl.parameters.recipes import default_recipe
+from crl.parameters.transitions import Transitions
 from crl.training import Trainer
 from crl.training.job import Job
 
-DECODERS = {
-    "spartan": decoders.Spartan,
-    "vcd": decoders.Vcd,
-    "transformer": decoders.Transformer,
-    "mlp": decoders.Mlp,
-}
-RECIPES: dict[str, Callable[..., Outcome]] = {"default": default_recipe, "paper": paper_recipe}
+RECIPES = {"default": default_recipe, "paper": paper_recipe}
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 500  # Recordings. More would hardly steady the figures.
 _STEPS_TO_EVALUATE = 6000  # So that an evaluation costs only a few training steps.
@@ -34,21 +30,18 @@ class Fit(NamedTuple):
     diagnosis: Diagnosis
 
 
-def build_network(decoder: str, recipe: str, sizes: Sizes) -> Network:
-    additive = (decoder, recipe) == ("spartan", "default")
-    return Network((decoders.AdditiveSpartan if additive else DECODERS[decoder])(sizes))
-
-
 def expected_steps(recipe: str, n_restarts: int, max_steps: int) -> int:
     """On a typical system. The default recipe takes up to twice as many where events are rare."""
-    phases = [max_steps] if recipe == "paper" else [*[300] * 4, 400, 1200, 1000, 1000]
-    return round(sum(min(steps, max_steps) for steps in phases) * (n_restarts + 1 / 8))
+    if recipe == "paper":
+        phases, joint = [simple_steps(max_steps), max_steps, max_steps], 0
+    else:
+        phases, joint = [*[300] * 4, 400, 1200, 1000, 1500], untangling.expected_steps(max_steps)
+    return round(sum(min(steps, max_steps) for steps in phases) * (n_restarts + 1 / 8)) + joint
 
 
 def fit(
     steps: Transitions,
-    sizes: Sizes,
-    decoder: str,
+    build: Callable[[], Network],
     recipe: str,
     n_restarts: int,
     settings: Settings,
@@ -61,18 +54,31 @@ def fit(
     validation = held.thin(torch.arange(min(n_held, _STEPS_TO_EVALUATE // 8)), _STEPS_TO_EVALUATE // 4)
     validation = validation.select((validation.starts < _STEPS_TO_EVALUATE).nonzero()[:, 0])
 
-    networks = [build_network(decoder, recipe, sizes) for _ in range(n_restarts)]
+    networks = [build() for _ in range(n_restarts)]
     trainers = [Trainer(f"Restart {n + 1} of {n_restarts}: ", job) for n in range(n_restarts)]
     outcomes = [
         RECIPES[recipe](network, train, validation, trainer, settings)
         for network, trainer in zip(networks, trainers, strict=True)
     ]
-    loss, paths, price = np.transpose(outcomes)
-    stopped = [trainer.stop_reason is not None for trainer in trainers]
-    ranking = np.lexsort([loss + price.mean() * paths, stopped])
+    if recipe == "default":
+        # Most systems gain nothing from it, so the others get it only while it is kept.
+        for n in _rank(outcomes, trainers):
+            networks[n], outcomes[n] = untangling.untangle(
+                networks[n], outcomes[n], train, validation, trainers[n], settings
+            )
+            if networks[n].warp is None:
+                break
+    ranking, stopped = _rank(outcomes, trainers), [trainer.stop_reason is not None for trainer in trainers]
     network, trainer = networks[ranking[0]], trainers[ranking[0]]
 
     gain = measure_gain(network, train, held, Trainer("Diagnosis: ", job), max(1, trainer.steps // 8))
     finished = [networks[n] for n in ranking[: max(1, stopped.count(False))]]
     survey = held if n_held >= _ENOUGH_TO_DIAGNOSE else steps
     return Fit(network, trainer.history, diagnose(finished, survey, gain, trainer.stop_reason))
+
+
+def _rank(outcomes: list[Outcome], trainers: list[Trainer]) -> list[int]:
+    """The restarts from best to worst. Those that diverged come last."""
+    loss, paths, price = np.transpose(outcomes)
+    stopped = [trainer.stop_reason is not None for trainer in trainers]
+    return np.lexsort([loss + price.mean() * paths, stopped]).tolist()

@@ -54,7 +54,7 @@ def check_start(x0: Any, params: Any, steps: int, inputs: Any, frame: tuple[int,
 def roll_out(network: Network, scaling: Scaling, start: Start) -> Floats:
     """Returns [trajectory, step, token, feature]."""
     past, frames = start.frames, []
-    params = torch.tensor(start.params, dtype=torch.float32) * network.encoder.used
+    params = network.encoder.for_decoder(torch.tensor(start.params, dtype=torch.float32))
     for t in range(start.inputs.shape[-1] - scaling.lag + 1):
         states, inputs, linear = scaling.read(past, start.inputs[..., t : t + scaling.lag])
         frame = past[..., -1] + linear + scaling.unit * network.decoder(states, inputs, params).mean.numpy()

@@ -69,6 +69,18 @@ class Transitions:
     def starts(self) -> Tensor:
         return self.counts.cumsum(0) - self.counts
 
+    def mean_by_recording(self, values: Tensor) -> Tensor:
+        """From [step, column] to [recording, column]. Padding must hold zeros."""
+        counts = self.counts
+        if self.present is not None:
+            counts = torch.zeros_like(counts).index_add(0, self.recording, self.present.long())
+        sums = values.new_zeros(self.n_recordings, values.shape[1]).index_add(0, self.recording, values)
+        return sums / counts[:, None]
+
+    def max_by_recording(self, values: Tensor) -> Tensor:
+        """From [step, ...] to [recording, ...]. Padding repeats its recording's steps, and does no harm."""
+        return torch.segment_reduce(values, "max", lengths=self.counts, unsafe=True)
+
     def rows(self, index: Tensor, counts: Tensor | None = None) -> "Transitions":
         """Those steps. Without `counts`, each is a recording of its own."""
         counts = torch.ones_like(index) if counts is None else counts

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,13 @@ from torch import Tensor
 
 from crl.parameters import likelihood
 from crl.parameters.align import sparsest_remix
+from crl.parameters.contacts import has_rare_events
 from crl.parameters.encoder import Encoder, expected_error, pool
 from crl.parameters.recentring import Recentring, moments
 from crl.parameters.sampler import Sampler
 from crl.parameters.transitions import Transitions
 from crl.training import Figures, Trainer, constant
 
-BATCH = 640  # Steps. A posterior pools many of one recording, and a batch needs several recordings.
 _RATE = 3e-3  # It stays constant through the search, so the deep network must be stable at it.
 # The bilinear fit has few weights, so it takes a high rate, and is cheap enough to try several times.
 _ATTEMPTS, _BILINEAR_STEPS, _BILINEAR_RATE = 4, 300, 7e-3
@@ -37,7 +38,7 @@ _MOST_STEPS_TO_SURVEY = 40_000  # Their slopes are all held in memory at once.
 def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Trainer, max_steps: int) -> int:
     """Returns the number of steps that it took, which is a measure of how hard the system is."""
     job, recentring = trainer.job, Recentring(encoder)
-    sampler = Sampler(train, job.ranks.share(BATCH))
+    sampler = Sampler(train, job.ranks.share(encoder.steps_per_batch), encoder.steps_per_recording)
 
     def loss(_: None, nonlinear: str = "all", sharpening: bool = False) -> Tensor:
         # Any earlier, recentring would shrink the slopes that have yet to find their parameter.
@@ -71,22 +72,25 @@ def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Tr
         fit, score = partial(loss, nonlinear=nonlinear), partial(evaluate, nonlinear, by_error=True)
         return trainer.run(phase, encoder, fit, score, steps=min(steps, max_steps), **options)
 
-    # A slope that is linear in the state cannot take a different sign in each region of it. Starting there
-    # keeps a parameter from coming out multiplied by the sign of a variable that seldom crosses zero.
-    # That fit is quick but has local optima, so it is tried several times.
-    attempts = []
-    for _ in range(_ATTEMPTS):
-        encoder.reset_linear_part()
-        encoder.floor.fill_(likelihood.FLOOR_SHARE)  # Of the error of an untrained encoder, which is 1.
-        search("bilinear", "nothing", _BILINEAR_STEPS, rate=_BILINEAR_RATE)
-        with torch.no_grad():
-            attempts.append((evaluate("nothing")["error"], copy.deepcopy(encoder.state_dict())))
-    encoder.load_state_dict(min(attempts, key=lambda attempt: attempt[0])[1])
-    until_stalled = {"rate": _RATE, "schedule": constant, "finished": _stalled}
-    search("linear slopes", "mean", _LINEAR_STEPS, **until_stalled)
-    encoder.straighten_slopes()
-    before = torch.no_grad()(evaluate)()["error"]
-    explored = search("explore", "all", max_steps, **until_stalled)
+    # Among rare events, a parameter that is free to roam often settles on noise, and its object goes without.
+    one_each = has_rare_events(train) and encoder.sizes.params >= encoder.sizes.tokens
+    with encoder.confined() if one_each else nullcontext():
+        # A slope that is linear in the state cannot take a different sign in each region of it. Starting there
+        # keeps a parameter from coming out multiplied by the sign of a variable that seldom crosses zero.
+        # That fit is quick but has local optima, so it is tried several times.
+        attempts = []
+        for _ in range(_ATTEMPTS):
+            encoder.reset_linear_part()
+            encoder.floor.fill_(likelihood.FLOOR_SHARE)  # Of the error of an untrained encoder, which is 1.
+            search("bilinear", "nothing", _BILINEAR_STEPS, rate=_BILINEAR_RATE)
+            with torch.no_grad():
+                attempts.append((evaluate("nothing")["error"], copy.deepcopy(encoder.state_dict())))
+        encoder.load_state_dict(min(attempts, key=lambda attempt: attempt[0])[1])
+        until_stalled = {"rate": _RATE, "schedule": constant, "finished": _stalled}
+        search("linear slopes", "mean", _LINEAR_STEPS, **until_stalled)
+        encoder.straighten_slopes()
+        before = torch.no_grad()(evaluate)()["error"]
+        explored = search("explore", "all", max_steps, **until_stalled)
     # Rare events are learnt in spurts, with plateaus between them. Mere noise gives no first spurt.
     if _LARGE_ERROR < torch.no_grad()(evaluate)()["error"] < _PROGRESS * before:
         explored += search("persist", "all", max_steps, rate=_RATE, schedule=constant)

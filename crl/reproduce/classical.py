@@ -1,8 +1,9 @@
-"""What a user would try before any network. Each baseline is fitted on one simulation, and scored on another."""
+"""What a user would try before any network. Each is fitted on one simulation, and scored on another."""
 
 import warnings
 
 import numpy as np
+from numpy.typing import NDArray
 from sklearn.decomposition import PCA, FastICA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
@@ -33,7 +34,7 @@ def baselines(train: Simulation, test: Simulation, seed: int) -> dict[str, float
     }
 
 
-def _coefficients(states: Floats, inputs: Floats | None, ridge: float) -> Floats:
+def _coefficients(states: Floats, inputs: NDArray[np.float32] | None, ridge: float) -> Floats:
     """[trajectory, coefficient]: how each one's affine model of a step differs from the pooled model."""
     states = states.reshape(*states.shape[:2], -1).astype(float)
     drives = [] if inputs is None else [(inputs - inputs.mean((0, 1))) / inputs.std((0, 1))]

@@ -1,22 +1,26 @@
-"""The experiments of "Disentangling Dynamical Systems", and ours beside them."""
+"""The default recipe of ParameterVAE, on simulations and on real recordings."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.stats import spearmanr
 
 from crl.parameters.estimator import ParameterVAE
-from crl.reproduce.runner import Case, Experiment, Figures
-from crl.reproduce.scoring import score
-from crl.systems import simulate
+from crl.reproduce.classical import baselines
+from crl.reproduce.runner import Experiment, Figures
+from crl.reproduce.scoring import TEST_SEED, score, train_and_test
+from crl.reproduce.tracking import TrackedVAE
+from crl.systems import SYSTEMS, simulate
 
-_PAPER_SYSTEMS = ("dual_particle", "local_particle", "springs", "bounce")
-_TRAINED, _TESTED, _TEST_SEED = 5000, 5000, 1000
-# Steps of the paper's recipe that take SPARTAN about as long as one restart of the default recipe.
-_PAPER_STEPS = {"dual_particle": 2000, "local_particle": 2000, "springs": 2000, "bounce": 4500}
+_TRAINED = 5000
+_SYSTEMS = [system for system in SYSTEMS if system != "oscillator"]
+_NOISES = {
+    "none": {},
+    "measurement 1%": {"measurement_noise": 0.01},
+    "measurement 5%": {"measurement_noise": 0.05},
+    "process 10%": {"process_noise": 0.1},
+}
 
 # Ounces and circumference in centimetres, from de Silva et al. (2020). The volleyball was not measured.
 _BALLS = {
@@ -33,20 +37,26 @@ _BALLS = {
 }
 
 
-def fit_system(system: str, seed: int, spare: int = 0, **settings: Any) -> Figures:
-    train, test = simulate(system, _TRAINED, seed=seed), simulate(system, _TESTED, seed=_TEST_SEED + seed)
-    model = ParameterVAE(len(train.parameter_names) + spare, seed=seed, **settings)
+def fit_system(system: str, seed: int, noise: str = "none") -> Figures:
+    train, test = train_and_test(system, _TRAINED, seed, **_NOISES[noise])
+    model = TrackedVAE(len(train.parameter_names), seed=seed, n_restarts=1)
     model.fit(train.states, train.inputs)
-    return {**score(model, test), "error": model.history_["error"].iloc[-1], "used": model.used_.sum()}
+    return {
+        **score(model, test),
+        **model.mcc_by_phase(test),
+        "lag": model.lag_,
+        **baselines(train, test, seed),
+    }
 
 
-def fit_once(system: str, seed: int, recipe: str = "paper", **settings: Any) -> Figures:
-    budget = {"max_steps": _PAPER_STEPS[system]} if recipe == "paper" else {}
-    return fit_system(system, seed, recipe=recipe, n_restarts=1, **budget, **settings)
+def fit_with_spares(system: str, spare: int, seed: int) -> Figures:
+    train, test = train_and_test(system, _TRAINED, seed)
+    model = ParameterVAE(len(train.parameter_names) + spare, seed=seed, n_restarts=1)
+    return {**score(model.fit(train.states, train.inputs), test), "used": model.used_.sum()}
 
 
 def fit_oscillator(seed: int) -> Figures:
-    train, test = simulate("oscillator", 15, seed=seed), simulate("oscillator", 200, seed=_TEST_SEED + seed)
+    train, test = simulate("oscillator", 15, seed=seed), simulate("oscillator", 200, seed=TEST_SEED + seed)
     model = ParameterVAE(1, seed=seed).fit(train.states)
     fitted, new = (_rank(model.transform(runs.states)[:, 0], runs.parameters[:, 0]) for runs in (train, test))
     return {"fitted runs": fitted, "new runs": new, "lag": model.lag_, "gain": model.diagnose().gain}
@@ -74,27 +84,12 @@ def _rank(a: np.ndarray, b: np.ndarray) -> float:
     return abs(spearmanr(a, b).statistic) if np.ptp(a) > 0 else 0.0
 
 
-def _comparison() -> Iterator[Case]:
-    for system in _PAPER_SYSTEMS:
-        for decoder in ("mlp", "transformer", "vcd", "spartan"):
-            yield {"system": system, "recipe": "paper", "decoder": decoder}
-        yield {"system": system, "recipe": "default", "decoder": "spartan"}
-
-
 EXPERIMENTS = {
-    "parameters": Experiment(
-        fit_system, [{"system": s} for s in (*_PAPER_SYSTEMS, "predator_prey", "motor")], 5
+    "parameters": Experiment(fit_system, [{"system": system} for system in _SYSTEMS], 2),
+    "noise": Experiment(
+        fit_system, [{"system": s, "noise": n} for s in _SYSTEMS for n in list(_NOISES)[1:]], 1
     ),
-    "spare": Experiment(fit_system, [{"system": s, "spare": 2} for s in _PAPER_SYSTEMS[:3]], 3),
+    "spare": Experiment(fit_with_spares, [{"system": system, "spare": 2} for system in _SYSTEMS[:3]], 1),
     "oscillator": Experiment(fit_oscillator, [{}], 5),
     "ball-drops": Experiment(fit_ball_drops, [{}], 5, needs="ball-drops/Ball_drops_data.xls"),
-    "comparison": Experiment(fit_once, list(_comparison()), 3),
-    "logit-ablation": Experiment(
-        fit_once, [{"system": "bounce", "decoder": "transformer", "logit_weight": w} for w in (0.0, 1e-3)], 3
-    ),
-    "kl-ablation": Experiment(
-        fit_once,
-        [{"system": "dual_particle", "decoder": "mlp", "kl_weight": 10.0**e} for e in range(-6, 0)],
-        3,
-    ),
 }

@@ -26,13 +26,18 @@ class Experiment(NamedTuple):
     seeds: int
     needs: str | None = None  # A file within the folder of real recordings.
     published: Sequence[tuple[Case, Figures]] = ()  # The authors' figures, for the cases that have any.
+    # Draws the results into their folder. A fit then gets that `folder` too, for what the pictures need.
+    draw: Callable[[pd.DataFrame, Path], None] | None = None
 
 
 def run(experiment: Experiment, table: Path, jobs: int, **arguments: Any) -> pd.DataFrame:
     """Adds to `table` the fits that it lacks, and returns all that it holds."""
     with locked([table]):
-        _complete(experiment, table, jobs, arguments)
-        return pd.read_csv(table)
+        _complete(experiment, table, jobs, arguments | ({"folder": table.parent} if experiment.draw else {}))
+        results = pd.read_csv(table)
+        if experiment.draw:
+            experiment.draw(results, table.parent)
+        return results
 
 
 def _complete(experiment: Experiment, table: Path, jobs: int, arguments: dict[str, Any]) -> None:

@@ -1,10 +1,21 @@
 """A fitted ParameterVAE against a simulation's truth."""
 
+from typing import Any
+
 import numpy as np
 
 from crl.metrics import graph_scores, match_parameters, r2_matrix
 from crl.parameters.estimator import ParameterVAE
-from crl.systems import Simulation
+from crl.systems import Simulation, simulate
+
+_TESTED, TEST_SEED = 5000, 1000
+
+
+def train_and_test(system: str, count: int, seed: int, **noise: Any) -> tuple[Simulation, Simulation]:
+    """`count` trajectories to fit, and others to score."""
+    return simulate(system, count, seed=seed, **noise), simulate(
+        system, _TESTED, seed=TEST_SEED + seed, **noise
+    )
 
 
 def score(model: ParameterVAE, test: Simulation) -> dict[str, float]:

@@ -30,7 +30,9 @@ def step(state: Floats, parameters: Floats, inputs: Floats) -> Floats:
 def run(rng: np.random.Generator, n_trajectories: int, n_steps: int, kicks: Floats | None) -> Simulation:
     parameters = rng.uniform(*VALVE, (n_trajectories, len(PARAMETERS)))
     start = rng.uniform(*START_LEVEL, (n_trajectories, len(PARENTS)))
-    pump = rng.uniform(*PUMP, (n_trajectories, n_steps // PUMP_HOLD + 1, 1))[:, np.arange(n_steps) // PUMP_HOLD]
+    pump = rng.uniform(*PUMP, (n_trajectories, n_steps // PUMP_HOLD + 1, 1))[
+        :, np.arange(n_steps) // PUMP_HOLD
+    ]
     states = unroll(step, start, parameters, n_steps, kicks, pump)
     graph = graph_of(PARENTS, (*PARAMETERS, "pump"))
     return record(states, parameters, graph, tuple(PARENTS), PARAMETERS, inputs=pump)

@@ -35,8 +35,13 @@ class Checkpoint(Callback):
 
     def before_phase(self, phase: Phase) -> None:
         self.phases_begun += 1
-        if self.phases_begun <= len(self.phases):
-            _restore(phase, copy.deepcopy(self.phases[self.phases_begun - 1]))
+        if self.phases_begun > len(self.phases):
+            return
+        saved = self.phases[self.phases_begun - 1]
+        if _shapes(saved["phase"]["good"]) == _shapes(phase.module.state_dict()):
+            _restore(phase, copy.deepcopy(saved))
+        else:  # The release that wrote it trained something else from here on.
+            del self.phases[self.phases_begun - 1 :]
 
     def after_evaluation(self, phase: Phase) -> None:
         if self._is_due():
@@ -53,6 +58,10 @@ class Checkpoint(Callback):
         if self._is_due():
             archive.write(self.path, "checkpoint", {"problem": self.problem, "phases": self.phases})
             self.written_at = time.monotonic()
+
+
+def _shapes(weights: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(weight.shape) for name, weight in weights.items()}
 
 
 def _to_tree(phase: Phase) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class Trainer(Log):
         schedule: Callable[[float], float] = hold_then_decay,
         anneal: Anneal | None = None,
         keep_best: bool = True,
+        keep_best_from: float = 0.0,
         finished: Callable[[Sequence[float]], bool] | None = None,
         loss_state: LossState | None = None,
     ) -> int:
@@ -59,6 +60,7 @@ class Trainer(Log):
             evaluate: Figures on held-out data, among them a "score", which is better when lower.
             schedule: From the fraction of the phase done to the factor on `rate`.
             keep_best: Ends with the weights that scored best, which may be those that it began with.
+            keep_best_from: The share of the phase before which no score counts as the best.
             finished: Given the scores so far, says whether to end early.
             loss_state: What `loss` carries from step to step.
         """
@@ -74,6 +76,8 @@ class Trainer(Log):
         while phase.step < steps and not phase.over and not self.stop_reason:
             fraction = phase.step / steps
             factor = min((phase.step + 1) / _WARM_UP_STEPS, schedule(fraction))
+            if fraction < keep_best_from:
+                phase.best_score = math.inf
             finite = step.take(fraction, phase.rate * factor)
             phase.step, self.steps = phase.step + 1, self.steps + 1
             for callback in callbacks:

@@ -30,6 +30,8 @@ SAMPLE = SAMPLES / "version-1" / "mixing" / "model.safetensors"
             ("parameters", {"decoder": name, "recipe": "paper"})
             for name in ("spartan", "transformer", "vcd", "mlp")
         ),
+        ("parameters", {"recipe": "paper", "encoder": "cnn", "normalize": "kept"}),
+        ("parameters", {"recipe": "paper", "encoder": "least_squares"}),
         *(("mixing", {"encoder": name}) for name in ("invertible", "vae", "convolutional")),
     ],
     ids=str,

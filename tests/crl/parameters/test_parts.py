@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from crl.parameters.align import sparsest_remix
 from crl.parameters.encoder import Encoder, Evidence, Posterior, pool
-from crl.parameters.fitting import build_network
 from crl.parameters.lag import choose_lag
 from crl.parameters.likelihood import balanced_mean, floor_for
 from crl.parameters.pruning import Pruner
@@ -176,23 +175,6 @@ def test_aligning_undoes_a_mixture_that_only_local_graphs_reveal(seed):
     assert sorted(product.argmax(1).tolist()) == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize(
-    ("decoder", "recipe"), [("spartan", "default"), ("spartan", "paper"), ("vcd", "paper"), ("mlp", "paper")]
-)
-def test_a_decoders_graph_is_the_pattern_of_its_jacobian(decoder, recipe):
-    network = build_network(decoder, recipe, SIZES).decoder.eval()
-    for weight in network.parameters():
-        torch.nn.init.normal_(weight, std=0.15)
-    network.gate_bias.fill_(-0.3 if recipe == "paper" else 0)
-    steps, params = random_steps(40), torch.randn(40, 2, 1)
-    sources = [x.requires_grad_() for x in (steps.states, params, steps.inputs)]
-    prediction = network(steps.states, steps.inputs, params[..., 0], graph=True)
-    assert prediction.graph.all() == (decoder == "mlp")
-    for token in range(3):
-        gradients = torch.autograd.grad(prediction.mean[:, token].sum(), sources, retain_graph=True)
-        assert torch.equal(torch.cat([g.any(2) for g in gradients], 1), prediction.graph[:, token])
-
-
 def test_units_and_offsets_make_no_difference():
     run = simulate("motor", 20, n_steps=30)
     tables = []
@@ -217,6 +199,8 @@ def test_free_flight_leaves_nothing_to_predict():
         ("local_particle", slice(None), 1),
         ("springs", slice(None), 1),
         ("bounce", slice(None), 1),
+        ("wind", slice(None), 1),
+        ("rotors", slice(None), 1),
         ("oscillator", slice(None), 2),
         ("springs", slice(2), 2),
         ("local_particle", slice(2), 2),

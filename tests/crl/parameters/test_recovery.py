@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from scipy.stats import spearmanr
 
-from crl import ParameterVAE
-from crl.metrics import match_parameters, r2_matrix
+from crl import ParameterVAE, load
+from crl.metrics import match_parameters, nonlinear_mcc, r2_matrix
+from crl.reproduce.tracking import TrackedVAE
 from crl.systems import simulate
 
 pytestmark = pytest.mark.slow
@@ -91,3 +92,34 @@ def test_few_noisy_recordings_of_positions_cut_into_windows():
     assert model.lag_ == 2
     assert not np.ptp(found, axis=1).any()
     assert abs(spearmanr(found[:, 0], runs.parameters[:, 0]).statistic) > 0.95
+
+
+def test_process_noise_leaves_the_graph_its_direction():
+    """x drives y, and the parameter acts on y alone."""
+    rng = np.random.default_rng(3)
+    gain, X = rng.uniform(0.2, 1, 300), 0.1 * rng.normal(size=(300, 12, 2))
+    X[:, 0] *= 10
+    for t in range(11):
+        x, y = X[:, t].T
+        X[:, t + 1] += np.c_[0.9 * x, 0.7 * y + gain * x]
+    share = ParameterVAE(1, lag=1, n_restarts=1, max_steps=1000).fit(X).local_graphs(X).mean((0, 1))
+    assert share == pytest.approx(np.array([[1, 0, 0], [1, 1, 1]]), abs=0.25)
+
+
+def test_the_papers_recipe_separates_the_parameters_through_its_decoder(drifts, new):
+    model = ParameterVAE(2, lag=1, recipe="paper", n_restarts=1, max_steps=500).fit(*drifts(3000)[:2])
+    found = model.transform(*new[:2])
+    order = match_parameters(r2_matrix(new[2], found))
+    assert nonlinear_mcc(new[2], found) > 0.9
+    share = model.local_graphs(*new[:2]).mean((0, 1))[:, 2 + order]
+    assert np.array_equal(share > 0.9, np.eye(2))
+
+
+def test_the_joint_phase_undoes_a_nonlinear_mixing(tmp_path):
+    train, test = simulate("wind", 2000), simulate("wind", 500, seed=1)
+    model = TrackedVAE(2, n_restarts=1, max_steps=1000).fit(train.states)
+    found = model.transform(test.states)
+    assert model.mcc_by_phase(test)["after align"] < 0.8
+    assert nonlinear_mcc(test.parameters, found) > 0.9
+    model.save(tmp_path / "model")
+    assert np.array_equal(load(tmp_path / "model").transform(test.states), found)

@@ -49,7 +49,9 @@ def jacobian_pattern(step, arguments, n_tokens, lag):
 def test_graphs_are_the_non_zeros_of_the_jacobian(system):
     simulation = simulate(system, 60, n_steps=24)
     pattern = jacobian_pattern(*transitions(system, simulation), len(simulation.token_names), simulation.lag)
-    assert_array_equal(simulation.graphs, pattern.reshape(simulation.graphs.shape))
+    # A repressor near 0 acts by its fourth power, which a finite difference cannot see.
+    visible = (simulation.states[:, :-1] > 0.2).all(2) if system == "genes" else ...
+    assert_array_equal(simulation.graphs[visible], pattern.reshape(simulation.graphs.shape)[visible])
 
 
 @pytest.mark.parametrize("system", [name for name in SYSTEMS if name != "oscillator"])
@@ -77,8 +79,8 @@ def test_shapes_and_types(system, n_trajectories, n_transitions, seed):
     lag = 2 if system == "oscillator" else 1
     simulation = simulate(system, n_trajectories, n_steps=lag + n_transitions, seed=seed)
     n_tokens, n_parameters = len(simulation.token_names), len(simulation.parameter_names)
-    n_inputs = int(system == "motor")
-    features = (4,) if system in ("springs", "bounce") else ()
+    n_inputs = int(system in ("motor", "tanks"))
+    features = {"springs": (4,), "bounce": (4,), "rotors": (2,), "wind": (2,)}.get(system, ())
 
     assert simulation.lag == lag
     assert simulation.states.shape == (n_trajectories, lag + n_transitions, n_tokens, *features)
@@ -112,6 +114,22 @@ def test_long_runs_do_not_grow(system):
     assert np.all(peak[1000:].max(axis=0) < 1.5 * peak[:1000].max(axis=0))
 
 
+@each_system
+def test_measurement_noise_is_a_share_of_each_variables_spread(system):
+    clean, noisy = (simulate(system, 300, seed=2, measurement_noise=share) for share in (0, 0.05))
+    assert_array_equal(noisy.parameters, clean.parameters)
+    assert_allclose((noisy.states - clean.states).std((0, 1)) / clean.states.std((0, 1)), 0.05, rtol=0.2)
+
+
+@pytest.mark.parametrize("system", [name for name in SYSTEMS if name not in ("oscillator", "bounce")])
+def test_process_noise_is_a_share_of_a_step_and_stays_in_the_state(system):
+    clean, noisy = (simulate(system, 300, seed=2, process_noise=share) for share in (0, 0.1))
+    assert_array_equal(noisy.states[:, 0], clean.states[:, 0])
+    step, arguments = transitions(system, noisy)
+    kicks = noisy.states[:, 1:].reshape(arguments[0].shape) - step(*arguments)
+    assert_allclose(kicks.std(0) / np.diff(clean.states, axis=1).std((0, 1)), 0.1, rtol=0.2)
+
+
 def test_repr_gives_shapes_in_place_of_arrays():
     assert repr(simulate("oscillator", 3)) == (
         "Simulation(states=[3, 500, 1], inputs=None, lag=2, token_names=('x',), parameter_names=('k',))"
@@ -126,6 +144,8 @@ def test_repr_gives_shapes_in_place_of_arrays():
         ({"n_trajectories": 1e3}, TypeError, "n_trajectories must be an integer"),
         ({"n_steps": 1}, ValueError, "n_steps must be at least 2"),
         ({"system": "oscillator", "n_steps": 2}, ValueError, "n_steps must be at least 3"),
+        ({"measurement_noise": 5}, ValueError, "measurement_noise must be a share"),
+        ({"process_noise": np.nan}, ValueError, "process_noise must be a share"),
         ({"seed": None}, TypeError, "seed must be an integer"),
         ({"seed": -1}, ValueError, "seed must be at least 0"),
     ],

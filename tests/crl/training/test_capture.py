@@ -10,7 +10,8 @@ from sklearn.base import clone
 from torch import nn
 
 from crl import MechanismMoE, ParameterVAE
-from crl.parameters import align, assessment, recentring, warm_up
+from crl.parameters import align, assessment, recentring, untangling, warm_up
+from crl.systems import simulate
 from crl.training import Trainer, capture
 from crl.training.job import Job
 from crl.training.step import Step
@@ -23,8 +24,8 @@ RAGGED = [[x[: 5 + n] for n, x in enumerate(part)] for part in (X[..., :2], DRIV
 REGIMES = [0, 1] * 4
 
 
-def parameters(decoder, recipe, steps):
-    return ParameterVAE(2, decoder, lag=1, recipe=recipe, n_restarts=1, max_steps=steps)
+def parameters(decoder, recipe, steps, **settings):
+    return ParameterVAE(2, decoder, lag=1, recipe=recipe, n_restarts=1, max_steps=steps, **settings)
 
 
 def mechanisms(encoder, steps):
@@ -35,8 +36,9 @@ def mechanisms(encoder, steps):
 FITS = {
     "default": (parameters("spartan", "default", 7), RAGGED),
     "paper": (parameters("spartan", "paper", 24), (X[..., :2],)),
-    "vcd": (parameters("vcd", "paper", 8), RAGGED),
-    "transformer": (parameters("transformer", "paper", 4), RAGGED),
+    "contacts": (parameters("spartan", "default", 4), (simulate("bounce", 8, n_steps=12).states,)),
+    "vcd": (parameters("vcd", "paper", 8, encoder="least_squares", forbid=[(0, 1)]), RAGGED),
+    "transformer": (parameters("transformer", "paper", 6, encoder="cnn"), RAGGED),
     "mlp": (parameters("mlp", "paper", 4), (X,)),
     "invertible": (mechanisms("invertible", 9), (X, REGIMES, DRIVES)),
     "vae": (mechanisms("vae", 9), (X, REGIMES)),
@@ -50,6 +52,8 @@ def quick(monkeypatch):
     monkeypatch.setattr(recentring, "_may_wait", lambda _: False)  # As on a GPU.
     monkeypatch.setattr(warm_up, "_ATTEMPTS", 1)
     monkeypatch.setattr(align, "_STEPS", 1)
+    monkeypatch.setattr(untangling, "_LEAST_RECORDINGS", 1)
+    monkeypatch.setattr(untangling, "_UNMOVED", 2)  # So that the phase after the joint one runs too.
     monkeypatch.setattr(assessment, "_start_dependence", lambda _, params: np.zeros(params.shape[1]))
 
 

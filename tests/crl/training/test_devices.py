@@ -115,6 +115,7 @@ def test_a_fit_never_assumes_that_tensors_are_on_the_cpu(model, arguments, monke
 
     monkeypatch.setattr(torch.Tensor, "numpy", only_with_force)
     monkeypatch.delattr(torch, "from_numpy")
+    monkeypatch.setattr("crl.parameters.untangling._LEAST_RECORDINGS", 1)
     assert len(model.set_params(device="cpu").fit(*arguments).history_)
 
 
