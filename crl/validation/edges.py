@@ -66,7 +66,7 @@ def edge_rules(
 
 def _marked(pairs: Any, what: str, sources: list[str], targets: list[str]) -> NDArray[np.bool_]:
     edges = np.zeros((len(targets), len(sources)), bool)
-    for source, target in _pairs(pairs, what):
+    for source, target in edge_pairs(pairs, what):
         row, column = _find(target, targets), _find(source, sources)
         if row is not None and column is not None:
             edges[row, column] = True
@@ -87,7 +87,8 @@ def _marked(pairs: Any, what: str, sources: list[str], targets: list[str]) -> ND
     return edges
 
 
-def _pairs(pairs: Any, what: str) -> list[tuple[str | int, str | int]]:
+def edge_pairs(pairs: Any, what: str) -> list[tuple[str | int, str | int]]:
+    """The setting `forbid` or `require` as plain values, which can be saved."""
     if pairs is None:
         return []
     if isinstance(pairs, str | bytes | dict) or not np.iterable(pairs) or iter(pairs) is pairs:
