@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _WIDTH, _CHANNELS, _KEYPOINTS, _BLOBS = 64, 12, 8, 24
-_LEAST_NOISE = 0.01
+LEAST_NOISE = 0.01
 
 
 class Autoencoder(nn.Module):
@@ -18,16 +18,18 @@ class Autoencoder(nn.Module):
         self.encode, self.decode = encode, decode
         self.log_noise = nn.Parameter(torch.tensor(-1.0))
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, least_noise: Tensor | float = LEAST_NOISE, factor: Tensor | float = 1.0
+    ) -> tuple[Tensor, Tensor]:
         """From [feature, sample] to the latents, and each sample's part of the bound, less the prior's.
 
-        In `eval()` the latents are the posterior's mean.
+        In `eval()` the latents are the posterior's mean. `factor` scales the decoder's noise in each sample.
         """
         latents, log_spread = self.encode(x.T).chunk(2, -1)
         log_spread = log_spread - 3  # Sharp at first, or the decoder learns to ignore the latents.
         if self.training:
             latents = latents + log_spread.exp() * torch.randn_like(latents)
-        noise = self.log_noise.exp() + _LEAST_NOISE
+        noise = (self.log_noise.exp() + least_noise) * factor
         error = (self.decode(latents) - x.T).square().sum(1)
         return latents.T, error / (2 * noise**2) + len(x) * noise.log() - log_spread.sum(1)
 
@@ -37,8 +39,9 @@ class Autoencoder(nn.Module):
         return latents, (self.decode(latents) - x).square().mean(1)
 
 
-def dense(features: int, latents: int) -> Autoencoder:
-    return Autoencoder(_Perceptron(features, 2 * latents), _Perceptron(latents, features))
+def dense(features: int, latents: int, kinked: bool = True) -> Autoencoder:
+    """Smooth units would need huge weights to undo a kink in the observations."""
+    return Autoencoder(_Perceptron(features, 2 * latents, kinked), _Perceptron(latents, features, kinked))
 
 
 def convolutional(frame: tuple[int, ...], latents: int) -> Autoencoder:
@@ -51,11 +54,12 @@ def convolutional(frame: tuple[int, ...], latents: int) -> Autoencoder:
 
 
 class _Perceptron(nn.Module):
-    def __init__(self, n_in: int, n_out: int) -> None:
+    def __init__(self, n_in: int, n_out: int, kinked: bool = False) -> None:
         super().__init__()
+        first, second = (nn.PReLU(init=0.2) if kinked else nn.SiLU() for _ in range(2))
         self.straight = nn.Linear(n_in, n_out)
         self.bent = nn.Sequential(
-            nn.Linear(n_in, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, n_out)
+            nn.Linear(n_in, _WIDTH), first, nn.Linear(_WIDTH, _WIDTH), second, nn.Linear(_WIDTH, n_out)
         )
 
     def forward(self, x: Tensor) -> Tensor:

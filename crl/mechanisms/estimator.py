@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,24 +10,26 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 
 from crl.estimator import Estimator, with_weights
-from crl.mechanisms import autoencoder, mixing, old_pickles, switching
+from crl.mechanisms import mixing, old_pickles, switching
 from crl.mechanisms.assessment import diagnose, find_centroids
+from crl.mechanisms.design import Design, find_rules
 from crl.mechanisms.diagnosis import Diagnosis
-from crl.mechanisms.fitting import Fitter, expected_steps
+from crl.mechanisms.fitting import Fitter, expected_steps, new_encoder
 from crl.mechanisms.flow import Flow
 from crl.mechanisms.front import Preprocessor, Units
 from crl.mechanisms.mixing import Centroids, Forecasts
-from crl.mechanisms.model import Preparation, encode, forecast
+from crl.mechanisms.model import Preparation, encode, forecast, open_edges
 from crl.mechanisms.network import Network
 from crl.mechanisms.outliers import NormalRange
 from crl.mechanisms.preprocessing import choose_encoder, fit_preprocessor
-from crl.mechanisms.sequences import Format, check_active, check_regimes
+from crl.mechanisms.sequences import Format, by_sequence, check_active, check_regimes
 from crl.mechanisms.windows import Windows, split, window_ends
 from crl.storage.encoding import Tree
 from crl.training import Trainer
 from crl.validation import Floats, check_choice, check_groups, check_integer
+from crl.validation.edges import check_names, column_names, edge_pairs
 
-_ENCODERS = ("auto", "invertible", "vae", "convolutional")
+_ENCODERS = ("auto", "invertible", "vae", "convolutional", "identity")
 _SWITCHING = {"hard_switching": switching.hard_switching, "soft_switching": switching.soft_switching}
 _LEAST_WINDOWS, _MOST_SURVEYED = 20, 2000
 _MOST_SOURCES = 256
@@ -45,9 +48,17 @@ class MechanismMoE(Estimator):
         How many frames a step reads.
     seed : int
         Fixes the random start and the order of the batches.
-    encoder : {"auto", "invertible", "vae", "convolutional"}
+    encoder : {"auto", "invertible", "vae", "convolutional", "identity"}
         "auto" is convolutional for pictures. Otherwise it is invertible, behind a projection onto `n_latents`
-        principal components, unless those lose much and there is enough data for the VAE.
+        principal components, unless those lose much and there is enough data for the VAE. "identity" makes
+        each column a latent, whatever `n_latents` is, so that the graphs are between your own variables.
+    experts : {"shared", "independent"}
+        Whether the regimes share their networks, and differ by sparse changes, or each has its own.
+    gates : {"fixed", "state"}
+        With "state", a regime's edges can open and close from step to step. See `local_graphs`.
+    forbid, require : lists of (source, target) pairs
+        Edges that no regime has, or that all have at every step, over all delays. A variable is an index, in
+        which the inputs follow the latents, or a name. A column's name needs `encoder="identity"`.
     n_restarts : int
         Short starts, of which the most likely on held-out data is trained on.
     max_steps : int
@@ -75,6 +86,10 @@ class MechanismMoE(Estimator):
         seed: int = 0,
         *,
         encoder: str = "auto",
+        experts: str = "shared",
+        gates: str = "fixed",
+        forbid: Sequence[tuple[str | int, str | int]] = (),
+        require: Sequence[tuple[str | int, str | int]] = (),
         n_restarts: int = 6,
         max_steps: int = 1500,
         verbose: bool = False,
@@ -84,6 +99,10 @@ class MechanismMoE(Estimator):
         self.lag = lag
         self.seed = seed
         self.encoder = encoder
+        self.experts = experts
+        self.gates = gates
+        self.forbid = forbid
+        self.require = require
         self.n_restarts = n_restarts
         self.max_steps = max_steps
         self.verbose = verbose
@@ -96,6 +115,8 @@ class MechanismMoE(Estimator):
         inputs: Any = None,
         groups: Any = None,
         *,
+        names: Sequence[str] | None = None,
+        input_names: Sequence[str] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         distributed: bool = False,
     ) -> Self:
@@ -112,6 +133,8 @@ class MechanismMoE(Estimator):
             Known drives. Frame ``t`` drives the step from ``t`` to ``t + 1``.
         groups : ``[sequence]``, optional
             Sequences with the same label are held out together.
+        names, input_names : lists of str, optional
+            For `forbid` and `require`. The default is the columns' names, where the sequences are DataFrames.
         checkpoint : path, optional
             A file that follows the training. An interrupted fit goes on from it, to the same result.
         distributed : bool
@@ -123,14 +146,20 @@ class MechanismMoE(Estimator):
         restarts, steps = int(self.n_restarts), int(self.max_steps)
         check_choice("encoder", self.encoder, _ENCODERS)
         form, sequences = Format.read_first(X, inputs, lag)
+        if self.encoder == "identity":
+            latents = sequences.rows.shape[1]
         labels, numbers = check_regimes(regimes, len(sequences.lengths))
         recordings = check_groups(groups, len(numbers))
         counts = np.bincount(numbers, sequences.lengths - lag)
-        self._check_sizes(form, dict(zip(labels.tolist(), counts, strict=True)))
+        self._check_sizes(form, latents, dict(zip(labels.tolist(), counts, strict=True)))
+        names = check_names(names, sequences.rows.shape[1], "names") or column_names(X)
+        input_names = check_names(input_names, form.n_inputs, "input_names") or column_names(inputs)
+        design = self._check_design(form, latents, names, input_names)
         kind = choose_encoder(sequences.rows, form.frame, latents) if self.encoder == "auto" else self.encoder
 
-        expected = expected_steps(kind, restarts, steps)
-        with self._training([sequences, numbers, recordings], expected, checkpoint, distributed) as job:
+        expected = expected_steps(kind, restarts, steps, design)
+        data = [sequences, numbers, recordings, *([] if design.rules is None else [design.rules])]
+        with self._training(data, expected, checkpoint, distributed) as job:
             trainer = Trainer("Best start: ", job)
             preprocessor = fit_preprocessor(sequences.rows, form.frame, latents, kind, trainer, 2 * steps)
             preparation = Preparation(preprocessor, Units.fit(sequences.inputs), lag)
@@ -138,7 +167,7 @@ class MechanismMoE(Estimator):
             train, held_out = (
                 windows._replace(ends=ends) for ends in split(sequences.lengths, numbers, recordings, lag)
             )
-            fitter = Fitter(train, held_out, len(numbers) / counts.sum(), steps, kind)
+            fitter = Fitter(train, held_out, len(numbers) / counts.sum(), steps, kind, design)
             network = fitter.fit(latents, restarts, trainer)
 
             def survey(part: Windows) -> list[Forecasts]:
@@ -161,7 +190,7 @@ class MechanismMoE(Estimator):
             find_centroids([part.log_step_size[0] for part in seen]),
         )
         self._normal_range = NormalRange.fit([*seen, *unseen], centroids)
-        self.regimes_, self.encoder_ = labels, kind
+        self.regimes_, self.encoder_, self._design = labels, kind, design
         self._finish_fit(trainer.history, trainer.stop_reason)
         return self
 
@@ -175,9 +204,7 @@ class MechanismMoE(Estimator):
             latents = encode(
                 self._network, torch.from_numpy(self._preparation.preprocessor(rows, "X")[0]).float()
             )
-        if np.ptp(lengths) == 0:
-            return latents.reshape(len(lengths), lengths[0], -1)
-        return np.split(latents, np.cumsum(lengths)[:-1])
+        return by_sequence(latents, lengths)
 
     def mixing(
         self,
@@ -235,11 +262,24 @@ class MechanismMoE(Estimator):
     def graphs(self) -> Floats:
         """Returns each edge's probability, ``[regime, latent, (delay - 1) * n_latents + source]``.
 
-        The model reads an edge whose probability is above 0.5, and is blind to the others.
+        The model reads an edge whose probability is above 0.5, and is blind to the others. With
+        `gates="state"` these are the edges that can open.
         """
         with self._predicting():
-            logits = self._network.experts.reader.logits
+            logits = self._network.experts.reader.ruled_logits
         return logits[..., : self._format.lag * logits.shape[1]].double().sigmoid().numpy()
+
+    def local_graphs(self, X: Any, inputs: Any = None) -> Any:
+        """Returns the edges that each regime would read at each step, or a list for unequal lengths.
+
+        The array is bool ``[sequence, time - lag, regime, latent, (delay - 1) * n_latents + source]``, and its
+        step ``t`` gives frame ``t + lag``. Unless `gates="state"`, every step has the edges of `graphs`.
+        """
+        with self._predicting():
+            sequences, lag = self._format.read_steps(X, inputs), self._format.lag
+            ends = torch.from_numpy(window_ends(sequences.lengths, lag)[0])
+            edges = open_edges(self._network, self._preparation(sequences, "X")[0], ends)
+        return by_sequence(edges[..., : lag * edges.shape[2]], sequences.lengths - lag)
 
     def diagnose(self, x: Any = None, inputs: Any = None) -> Diagnosis:
         """Says what to trust, and warns of each doubt. Print the result.
@@ -262,7 +302,14 @@ class MechanismMoE(Estimator):
         super().__setstate__(old_pickles.rename_attributes(state))
 
     def _settings_to_tree(self) -> Tree:
-        return {
+        # Left out at their defaults, so that the checkpoints of release 0.1.0 keep their hashes.
+        optional = {
+            "experts": self.experts != "shared" and self.experts,
+            "gates": self.gates != "fixed" and self.gates,
+            "forbid": edge_pairs(self.forbid, "forbid"),
+            "require": edge_pairs(self.require, "require"),
+        }
+        return {name: value for name, value in optional.items() if value} | {
             "encoder": self.encoder,
             "lag": self.lag,
             "max_steps": self.max_steps,
@@ -278,6 +325,8 @@ class MechanismMoE(Estimator):
             "encoder": self.encoder_,
             "latents": self._network.experts.reader.shape[1],
             "rounds": len(encoder.bends) if isinstance(encoder, Flow) else 0,
+            "kinked": any(isinstance(part, torch.nn.PReLU) for part in encoder.modules()),
+            "design": self._design.to_tree(),
             "format": self._format.to_tree(),
             "prepare": {"front": preprocessor.to_tree(), "input_units": input_units.to_tree(), "lag": lag},
             "network": self._network.state_dict(),
@@ -292,8 +341,10 @@ class MechanismMoE(Estimator):
     def _fit_from_tree(self, tree: Tree) -> None:
         form, latents, rounds = Format.from_tree(tree["format"]), tree["latents"], tree["rounds"]
         preprocessor = Preprocessor.from_tree(tree["prepare"]["front"], form.frame, latents)
-        encoder = Flow(latents, rounds) if rounds else autoencoder.dense(len(preprocessor.jitter), latents)
-        network = Network(encoder, len(tree["regimes"]), latents, form.lag, form.n_inputs)
+        features, self._design = len(preprocessor.jitter), Design.from_tree(tree.get("design"))
+        encoder = new_encoder(tree["encoder"], features, latents, rounds, tree.get("kinked", False))
+        network = Network(encoder, len(tree["regimes"]), latents, form.lag, form.n_inputs, self._design)
+        self.forbid, self.require = (edge_pairs(pairs, "") or () for pairs in (self.forbid, self.require))
         self._format, self._network = form, with_weights(network, tree["network"]).requires_grad_(False)
         self._preparation = Preparation(
             preprocessor, Units.from_tree(tree["prepare"]["input_units"]), form.lag
@@ -317,16 +368,29 @@ class MechanismMoE(Estimator):
                 recordings, sequences.lengths[0], -1
             )
 
-    def _check_sizes(self, form: Format, windows: dict[Any, float]) -> None:
+    def _check_design(
+        self, form: Format, latents: int, names: list[str] | None, input_names: list[str] | None
+    ) -> Design:
+        check_choice("experts", self.experts, ("shared", "independent"))
+        check_choice("gates", self.gates, ("fixed", "state"))
+        learnt = self.encoder != "identity"
+        if learnt or not names:
+            names = [f"latent {n}" for n in range(latents)]
+        input_names = input_names or [f"input {n}" for n in range(form.n_inputs)]
+        rules = find_rules(self.forbid, self.require, names, input_names, form.lag, learnt)
+        return Design(self.experts == "independent", self.gates == "state", rules)
+
+    def _check_sizes(self, form: Format, latents: int, windows: dict[Any, float]) -> None:
         for label, count in windows.items():
             if count < _LEAST_WINDOWS:
                 raise ValueError(
                     f"The regime {label!r} has only {count:.0f} steps after the first {self.lag} frames of "
                     f"its sequences. Record at least {_LEAST_WINDOWS}, and better several hundred."
                 )
-        if self.n_latents > (columns := np.prod(form.frame)):
+        if latents > (columns := np.prod(form.frame)):
             raise ValueError(f"X has only {columns} columns. Set n_latents to {columns} or fewer.")
-        if (sources := self.lag * self.n_latents + form.n_inputs) > _MOST_SOURCES:
-            raise ValueError(f"lag × n_latents + inputs is {sources}. Lower it to {_MOST_SOURCES} or less.")
+        if (sources := self.lag * latents + form.n_inputs) > _MOST_SOURCES:
+            counted = "columns" if self.encoder == "identity" else "n_latents"
+            raise ValueError(f"lag × {counted} + inputs is {sources}. Lower it to {_MOST_SOURCES} or less.")
         if self.encoder == "convolutional" and len(form.frame) < 2:
             raise ValueError('encoder="convolutional" needs pictures: X as [sequence, time, height, width].')

@@ -1,12 +1,13 @@
 """One inverse transition for each regime, which turns a latent and its history into that step's noise."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from crl.mechanisms import old_pickles
+from crl.mechanisms.design import Design
 from crl.mechanisms.flow import MonotoneSpline
 from crl.training import student_t
 from sparse_attn import SparseCausalAttention
@@ -39,8 +40,11 @@ class EdgeGates(nn.Module):
     the values: a gate that saw the data could pass it on without showing an edge.
     """
 
-    def __init__(self, regimes: int, latents: int, sources: int) -> None:
+    rules: Tensor | None  # As in `Design`. They overrule the gates.
+
+    def __init__(self, regimes: int, latents: int, sources: int, rules: Tensor | None = None) -> None:
         super().__init__()
+        self.register_buffer("rules", rules, persistent=False)
         self.attention = SparseCausalAttention(
             sources, 1, bias=False, batch_first=True, gate_scale=_GATE_SCALE, normalize="all"
         ).requires_grad_(False)
@@ -54,8 +58,39 @@ class EdgeGates(nn.Module):
     def logits(self) -> Tensor:
         return _LOGIT_GAIN * (self.shared.view(self.shape[1:]) + self.own.view(self.shape))
 
+    @property
+    def ruled_logits(self) -> Tensor:
+        """Infinite where a rule decides."""
+        if self.rules is None:
+            return self.logits
+        return torch.where(self.rules == 0, self.logits, self.rules * torch.inf)
+
+    @property
+    def required(self) -> Tensor:
+        """Bool [latent, source]."""
+        if self.rules is None:
+            return self.shared.new_zeros(self.shape[1:], dtype=torch.bool)
+        return self.rules > 0
+
     def forward(self, sources: Tensor, gates: str) -> tuple[Tensor, Tensor, Tensor]:
-        """Adds a latent axis to [regime, source, window]. Also returns the edge count and the penalty."""
+        """Adds a latent axis to [regime, source, window]. Also returns the edge count and the penalty.
+
+        Open gates hide nothing, and so skip the attention.
+        """
+        if gates == "open":
+            read, edges, penalty = sources[:, None], *sources.new_zeros(2)
+        else:
+            read, edges, penalty = self._attend(sources, gates)
+        if self.rules is not None:
+            rules = self.rules[..., None]
+            read = torch.where(rules == 0, read, (rules > 0) * sources[:, None])
+        return read, edges, penalty
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        old_pickles.add_absent(self, "rules")
+
+    def _attend(self, sources: Tensor, gates: str) -> tuple[Tensor, Tensor, Tensor]:
         regimes, count, windows = sources.shape
         queries = (self.logits / _GATE_SCALE).repeat_interleave(windows, 0)
         values = torch.diag_embed(sources.mT.flatten(0, 1))
@@ -71,23 +106,32 @@ class EdgeGates(nn.Module):
 class Experts(nn.Module):
     """A small network for each latent. A regime adds its own change to the first layer, which all share.
 
-    So the regimes pool their data, and what does not differ between them cancels in a mixture.
+    So the regimes pool their data, and what does not differ between them cancels in a mixture. Independent
+    experts share only the monotone map of each latent. `terms` counts the features that precede the sources.
     """
 
-    def __init__(self, regimes: int, latents: int, sources: int) -> None:
+    def __init__(self, regimes: int, latents: int, sources: int, design: Design, terms: int = 0) -> None:
         super().__init__()
+        rules = None if design.rules is None else torch.tensor(design.rules)
+        own = (regimes,) if design.independent else ()
         # The attributes' names are keys of saved files.
-        self.bend, self.reader = MonotoneSpline(latents), EdgeGates(regimes, latents, sources)
+        self.bend, self.reader = MonotoneSpline(latents), EdgeGates(regimes, latents, sources, rules)
         # Unit 0 is linear, and the last source is a constant.
-        self.first = nn.Parameter(0.1 * torch.randn(latents, 1 + _HIDDEN, sources + 1))
-        self.changes = nn.Parameter(torch.zeros(regimes, *self.first.shape))
-        self.second = nn.Parameter(0.03 * torch.randn(latents, 2, _HIDDEN))
+        self.first = nn.Parameter(
+            F.pad(0.1 * torch.randn(*own, latents, 1 + _HIDDEN, sources + 1), (terms, 0))
+        )
+        self.changes = None if own else nn.Parameter(torch.zeros(regimes, *self.first.shape))
+        self.second = nn.Parameter(0.03 * torch.randn(*own, latents, 2, _HIDDEN))
         self.log_scale = nn.Parameter(torch.zeros(latents))
         self.log_scale_changes = nn.Parameter(torch.zeros(regimes * latents))
 
     def forward(self, read: Tensor) -> Prediction:
-        """`read` is [regime, latent, source, window], and may have size 1 on its first two axes."""
-        weights, read = self.first + self.changes, F.pad(read, (0, 0, 0, 1), value=1.0)
+        """`read` is [regime, latent, source, window], and may have size 1 on its first two axes.
+
+        Without the terms before its sources, they count as 0.
+        """
+        weights = self.first if self.changes is None else self.first + self.changes
+        weights, read = weights[..., -read.shape[2] - 1 :], F.pad(read, (0, 0, 0, 1), value=1.0)
         if read.shape[1] == 1:
             units = (weights.flatten(1, 2) @ read[:, 0]).unflatten(1, weights.shape[1:3])
         else:
@@ -99,9 +143,16 @@ class Experts(nn.Module):
 
     def complexity(self) -> Tensor:
         """Group lassos, which favour few sources for a latent, and fewer changes for a regime."""
-        sources, changes = ((w.square().sum(-2) + 1e-8).sqrt() for w in (self.first, self.changes))
-        changed = _SMALL_CHANGE * torch.log1p(changes / _SMALL_CHANGE).sum()
-        return sources.sum() + self.second.square().sum() + 4 * changed
+        sources, required = _column_norms(self.first), self.reader.required
+        sources = sources * ~F.pad(required, (sources.shape[-1] - required.shape[1] - 1, 1))
+        size = sources.sum() + self.second.square().sum()
+        if self.changes is None:
+            return size / len(self.first)
+        return size + 4 * (_SMALL_CHANGE * torch.log1p(_column_norms(self.changes) / _SMALL_CHANGE).sum())
+
+
+def _column_norms(weights: Tensor) -> Tensor:
+    return (weights.square().sum(-2) + 1e-8).sqrt()
 
 
 __getattr__ = old_pickles.renamed_classes(__name__)

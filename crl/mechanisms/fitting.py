@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from crl.mechanisms import autoencoder
-from crl.mechanisms.flow import Flow
-from crl.mechanisms.network import Network
+from crl.mechanisms.autoencoder import LEAST_NOISE, dense
+from crl.mechanisms.design import Design
+from crl.mechanisms.flow import Flow, Identity
+from crl.mechanisms.network import VAE_HISTORY_WEIGHT, Network
 from crl.mechanisms.windows import Windows
 from crl.training import Figures, Trainer, constant, hold_then_decay
 
@@ -22,6 +24,8 @@ _LEAST_HISTORY_WEIGHT = 0.2  # In long sequences few histories are new, but thei
 _INDEPENDENT_HISTORY_WEIGHT = 0.04
 _LEAST_SHRINKAGE = 0.03  # However much data there is, sparsity must still choose the latents' rotation.
 _LEAST_EDGE_PRICE = 0.005  # Nats a window.
+# A VAE whose decoder may be precise from the start locks in its first latents, which are mixed.
+_FIRST_NOISE = 0.1
 _GAUGE_WEIGHT = 0.1  # It fixes what the likelihood leaves free, so it need not be strong.
 _LOGIT_WEIGHT = 1e-5  # Just enough to keep a gate from saturating, where it would get no gradient.
 _SHRINKAGE = 2  # Over the root of the number of windows, as a lasso's threshold follows the standard error.
@@ -33,41 +37,53 @@ class _Phase(NamedTuple):
     rate: float
     gates: str
     schedule: Callable[[float], float] = hold_then_decay
+    by_state: bool = False
 
 
 _START = _Phase("start", 1 / 3, 0.02, "open", constant)
 _FIT = _Phase("fit", 1, 0.015, "open")
 _PRUNE = _Phase("prune", 1 / 3, 0.003, "sample", constant)
 _POLISH = _Phase("polish", 1 / 3, 0.003, "threshold")
+_GATE = _Phase("gate", 2 / 3, 0.015, "sample", by_state=True)
+_SETTLE = _Phase("settle", 1 / 3, 0.003, "threshold", by_state=True)
 
 
-def expected_steps(kind: str, n_restarts: int, max_steps: int) -> int:
-    starts, frames = n_restarts + (kind != "vae"), 2 * (kind == "convolutional")
-    return math.ceil(max_steps * (frames + starts * _START.share + _FIT.share + _PRUNE.share + _POLISH.share))
+def expected_steps(kind: str, n_restarts: int, max_steps: int, design: Design) -> int:
+    shares = [_START.share * len(_depths(kind, n_restarts)), *(phase.share for phase in _phases(design))]
+    return math.ceil(max_steps * (sum(shares) + 2 * (kind == "convolutional")))
+
+
+def _depths(kind: str, n_restarts: int) -> list[int]:
+    """The rounds of each start's flow, or 0 without one. The columns themselves leave nothing to restart."""
+    return {"vae": [0] * n_restarts, "identity": [0]}.get(kind, [_ROUNDS] * n_restarts + [1])
+
+
+def _phases(design: Design) -> list[_Phase]:
+    return [_FIT, _PRUNE, _POLISH, *([_GATE, _SETTLE] if design.by_state else [])]
 
 
 class Fitter:
     """`first_share` is the share of the windows that start a sequence, whose history is new evidence."""
 
     def __init__(
-        self, train: Windows, held_out: Windows, first_share: float, max_steps: int, kind: str
+        self, train: Windows, held_out: Windows, first_share: float, max_steps: int, kind: str, design: Design
     ) -> None:
-        self.kind, self.pictures = kind, kind == "convolutional"
+        self.kind, self.pictures, self.design = kind, kind == "convolutional", design
         self.train, self.max_steps, self.regimes = train, max_steps, len(train.ends)
         self.held_out = held_out.spread(math.ceil(_WINDOWS_SCORED / self.regimes))
         self.history_weight = max(first_share, _LEAST_HISTORY_WEIGHT)
         count = sum(map(len, train.ends))
         self.shrinkage = _SHRINKAGE / math.sqrt(count)
         self.edge_price = max(_LEAST_EDGE_PRICE, math.log(count) / count)
+        self.least_noise = torch.zeros(())
 
     def fit(self, n_latents: int, n_restarts: int, trainer: Trainer) -> Network:
         """Leaves in `trainer` the history of the restart that was kept."""
         features, inputs = self.train.frames.shape[1], self.train.inputs.shape[1]
-        variational = self.kind == "vae"
         starts: list[tuple[float, Network, Trainer]] = []
-        for rounds in [_ROUNDS] * n_restarts + ([] if variational else [1]):
-            encoder = autoencoder.dense(features, n_latents) if variational else Flow(n_latents, rounds)
-            network = Network(encoder, self.regimes, n_latents, self.train.lag, inputs)
+        for rounds in _depths(self.kind, n_restarts):
+            encoder = new_encoder(self.kind, features, n_latents, rounds)
+            network = Network(encoder, self.regimes, n_latents, self.train.lag, inputs, self.design)
             attempt = Trainer(f"Restart {len(starts) + 1}: ", trainer.job)
             attempt.steps = trainer.steps
             network.whitening.requires_grad_(not self.pictures)
@@ -77,14 +93,21 @@ class Fitter:
         _, network, attempt = min(starts, key=lambda start: (bool(start[2].stop_reason), start[0]))
         trainer.history += attempt.history
         trainer.steps, trainer.stop_reason = attempt.steps, trainer.stop_reason or attempt.stop_reason
-        for phase in (_FIT, _PRUNE, _POLISH):
+        for phase in _phases(self.design):
             self._run(phase, network, trainer)
         return network.requires_grad_(False)
 
     def _run(self, phase: _Phase, network: Network, trainer: Trainer) -> None:
         reader = network.experts.reader
-        for logits in (reader.shared, reader.own):
-            logits.requires_grad_(phase is _PRUNE)
+        reader.shared.requires_grad_(phase is _PRUNE and not self.design.independent)
+        reader.own.requires_grad_(phase is _PRUNE)
+        network.encoder.requires_grad_(phase is not _GATE)
+
+        def anneal(fraction: float) -> None:
+            sharpness = 0.0 if phase is _START else max(2 * fraction - 1, 0) if phase is _FIT else 1.0
+            self.least_noise.fill_(_FIRST_NOISE * (LEAST_NOISE / _FIRST_NOISE) ** sharpness)
+
+        anneal(0)
         trainer.run(
             phase.name,
             network,
@@ -93,22 +116,34 @@ class Fitter:
             steps=math.ceil(phase.share * self.max_steps),
             rate=phase.rate,
             schedule=phase.schedule,
-            keep_best=phase is not _PRUNE,
+            anneal=anneal,
+            keep_best=phase.gates != "sample",
         )
 
     def _loss(self, network: Network, phase: _Phase, windows: int) -> Tensor:
-        losses = network(self.train.draw(math.ceil(windows / self.regimes)), phase.gates)
-        shrinkage = self.shrinkage if phase is _POLISH else max(self.shrinkage, _LEAST_SHRINKAGE)
+        batch = self.train.draw(math.ceil(windows / self.regimes))
+        losses = network(batch, phase.gates, phase.by_state, self.least_noise)
+        shrinkage = self.shrinkage if phase.gates == "threshold" else max(self.shrinkage, _LEAST_SHRINKAGE)
         penalty = shrinkage * network.experts.complexity() + _GAUGE_WEIGHT * losses.gauge
         # At first the history counts in full: its density guides the flow past poor optima.
-        history_weight = 1.0 if phase is _START and not self.pictures else self._history_weight(phase)
+        full = phase is _START and self.kind == "invertible"
+        history_weight = 1.0 if full else self._history_weight(phase)
         gates = self.edge_price * losses.edges + _LOGIT_WEIGHT * losses.logits
         return losses.step + history_weight * losses.history + penalty + gates
 
     def _evaluate(self, network: Network, phase: _Phase) -> Figures:
-        losses = network(self.held_out, "open" if phase.gates == "open" else "threshold")
-        edges = (network.experts.reader.logits > 0).sum().item() / self.regimes
+        gates = "open" if phase.gates == "open" else "threshold"
+        losses = network(self.held_out, gates, phase.by_state, self.least_noise)
+        edges = (network.experts.reader.ruled_logits > 0).sum().item() / self.regimes
         return {"score": (losses.step + self._history_weight(phase) * losses.history).item(), "edges": edges}
 
     def _history_weight(self, phase: _Phase) -> float:
-        return _INDEPENDENT_HISTORY_WEIGHT if self.pictures and phase is not _START else self.history_weight
+        if self.pictures and phase is not _START:
+            return _INDEPENDENT_HISTORY_WEIGHT
+        return {"vae": VAE_HISTORY_WEIGHT, "identity": 0.0}.get(self.kind, self.history_weight)
+
+
+def new_encoder(kind: str, features: int, latents: int, rounds: int, kinked: bool = True) -> nn.Module:
+    if kind == "vae":
+        return dense(features, latents, kinked)
+    return Identity() if kind == "identity" else Flow(latents, rounds)

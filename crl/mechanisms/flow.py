@@ -55,4 +55,11 @@ class Flow(nn.Module):
         return x, cost
 
 
+class Identity(nn.Module):
+    """The encoder whose latents are the columns."""
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x, torch.zeros_like(x[0])
+
+
 __getattr__ = old_pickles.renamed_classes(__name__)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from crl.mechanisms.autoencoder import Autoencoder
@@ -43,7 +44,7 @@ def forecast(network: Network, windows: Windows, reconstruction_error: Floats, e
     """Shows every expert the windows that end at `ends`, which is [recording, time]."""
     parts = []
     for chunk in ends.flatten().split(_CHUNK):
-        latents, target, prediction = network.predict(windows.cut(chunk[None]))
+        latents, target, prediction, _ = network.predict(windows.cut(chunk[None]))
         error = torch.as_tensor(reconstruction_error[chunk.numpy(force=True)])
         if isinstance(network.encoder, Autoencoder):
             error = network.encoder.compress(windows.frames[chunk])[1]
@@ -52,6 +53,12 @@ def forecast(network: Network, windows: Windows, reconstruction_error: Floats, e
     return Forecasts(
         *(_as_array(torch.cat(part).unflatten(0, ends.shape)) for part in zip(*parts, strict=True))
     )
+
+
+def open_edges(network: Network, windows: Windows, ends: Tensor) -> NDArray[np.bool_]:
+    """[window, regime, latent, source], for the windows that end at `ends`."""
+    parts = [network.predict(windows.cut(chunk[None])).edges for chunk in ends.split(_CHUNK)]
+    return torch.cat([part.permute(3, 0, 1, 2) for part in parts]).numpy(force=True)
 
 
 def _as_array(values: Tensor) -> Floats:

@@ -1,12 +1,22 @@
 """The shared encoder with the experts: the likelihood of a window."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from crl.mechanisms import old_pickles
+from crl.mechanisms.autoencoder import LEAST_NOISE, Autoencoder
+from crl.mechanisms.design import Design
 from crl.mechanisms.experts import Experts, Prediction
+from crl.mechanisms.state_gates import DRAWS, Reading, StateGates
 from crl.mechanisms.windows import Batch
+
+# A VAE's posterior is diagonal, so its bound favours latents whose effects on a frame are orthogonal, which
+# the true ones need not be. Only the step's likelihood opposes that, so the history's divergence counts little.
+VAE_HISTORY_WEIGHT = 0.1
+_PLAIN = Design()
 
 
 class Losses(NamedTuple):
@@ -23,28 +33,40 @@ class Evidence(NamedTuple):
     latents: Tensor  # [latent, delay, window]
     target: Tensor  # [latent, window]
     prediction: Prediction
+    edges: Tensor  # Bool [regime, latent, source, window].
 
 
 class Network(nn.Module):
     """`encoder` takes [feature, sample], and returns the latents and what they add to the likelihood."""
 
-    def __init__(self, encoder: nn.Module, regimes: int, latents: int, lag: int, inputs: int) -> None:
+    def __init__(
+        self, encoder: nn.Module, regimes: int, latents: int, lag: int, inputs: int, design: Design = _PLAIN
+    ) -> None:
         super().__init__()
-        self.encoder, self.experts = encoder, Experts(regimes, latents, lag * latents + inputs)
+        self.state_gates = StateGates(regimes, latents, lag, inputs) if design.by_state else None
+        terms = self.state_gates.n_terms if self.state_gates else 0
+        self.encoder, self.experts = encoder, Experts(regimes, latents, lag * latents + inputs, design, terms)
         self.whitening = nn.Parameter(torch.eye(lag * latents))  # Of the history, whose prior is normal.
 
-    def forward(self, batch: Batch, gates: str) -> Losses:
-        """Routes each regime's windows to its expert. Open gates hide nothing, and so skip the attention."""
-        latents, cost = self.encoder(batch.frames.flatten(1))
+    def forward(
+        self, batch: Batch, gates: str, by_state: bool = False, least_noise: Tensor | float = LEAST_NOISE
+    ) -> Losses:
+        """Routes each regime's windows to its expert.
+
+        `gates` is the mode of the regimes' graphs or, if `by_state`, of the state's gates within those graphs.
+        `least_noise` is that of a VAE's decoder.
+        """
+        latents, cost = self._encode(batch.frames, least_noise)
         latents, cost = latents.unflatten(1, batch.frames.shape[1:]), cost.view(batch.frames.shape[1], -1)
         target, log_determinant = self.experts.bend(latents[:, 0].flatten(1))
         history = _history(latents)
         sources = torch.cat([history, batch.inputs]).transpose(0, 1)
-        none = cost.new_zeros(())
-        read, edges, logits = (
-            (sources[:, None], none, none) if gates == "open" else self.experts.reader(sources, gates)
-        )
-        nll = self.experts(read).negative_log_likelihood(target.view_as(latents[:, 0]).transpose(0, 1))
+        outcomes = target.view_as(latents[:, 0]).transpose(0, 1)
+        if by_state:
+            nll, (edges, logits) = self._step_by_state(sources, outcomes, gates), cost.new_zeros(2)
+        else:
+            read, edges, logits = self.experts.reader(sources, gates)
+            nll = self.experts(read).negative_log_likelihood(outcomes)
 
         whitened = self.whitening.tril() @ history.flatten(1)
         prior = whitened.square().sum(0).mean() / 2 - self.whitening.diagonal().abs().log().sum()
@@ -56,8 +78,37 @@ class Network(nn.Module):
         """Shows the same windows, with a regime axis of size 1, to every expert."""
         latents = self.encoder(batch.frames.flatten(1))[0].unflatten(1, batch.frames.shape[1:])
         sources = torch.cat([_history(latents), batch.inputs]).transpose(0, 1)
-        read = self.experts.reader(sources.expand(len(self.experts.changes), -1, -1), "threshold")[0]
-        return Evidence(latents[:, :, 0], self.experts.bend(latents[:, 0, 0])[0], self.experts(read))
+        sources = sources.expand(self.experts.reader.shape[0], -1, -1)
+        if self.state_gates:
+            read, edges = self._read_by_state(sources, "threshold")[:2]
+        else:
+            read = self.experts.reader(sources, "threshold")[0]
+            edges = (self.experts.reader.ruled_logits > 0)[..., None].expand_as(read)
+        return Evidence(latents[:, :, 0], self.experts.bend(latents[:, 0, 0])[0], self.experts(read), edges)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        old_pickles.add_absent(self, "state_gates")
+
+    def _encode(self, frames: Tensor, least_noise: Tensor | float) -> tuple[Tensor, Tensor]:
+        if not isinstance(self.encoder, Autoencoder):
+            return self.encoder(frames.flatten(1))
+        # With this much less noise, the history's reconstruction counts in full in spite of its weight.
+        factor = torch.full_like(frames[0], math.sqrt(VAE_HISTORY_WEIGHT))
+        factor[0].fill_(1)
+        return self.encoder(frames.flatten(1), least_noise, factor.flatten())
+
+    def _step_by_state(self, sources: Tensor, outcomes: Tensor, gates: str) -> Tensor:
+        reading = self._read_by_state(sources, gates)
+        prediction = self.experts(reading.features)
+        if gates != "sample":
+            return prediction.negative_log_likelihood(outcomes)
+        return reading.marginalise(prediction.negative_log_likelihood(outcomes.tile(DRAWS)))
+
+    def _read_by_state(self, sources: Tensor, gates: str) -> Reading:
+        assert self.state_gates is not None
+        reader = self.experts.reader
+        return self.state_gates(sources, reader.ruled_logits > 0, reader.required, gates)
 
 
 def _history(latents: Tensor) -> Tensor:

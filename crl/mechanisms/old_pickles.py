@@ -7,6 +7,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+from crl.mechanisms.design import Design
+
 _CLASSES = {
     "crl.mechanisms.diagnosis:Usual": "crl.mechanisms.outliers:NormalRange",
     "crl.mechanisms.experts:Reader": "crl.mechanisms.experts:EdgeGates",
@@ -14,6 +16,7 @@ _CLASSES = {
     "crl.mechanisms.front:Front": "crl.mechanisms.front:Preprocessor",
 }
 _ATTRIBUTES = {"_paces": "_step_sizes", "_prepare": "_preparation", "_usual": "_normal_range"}
+_LATER = {"experts": "shared", "gates": "fixed", "forbid": (), "require": (), "_design": Design()}
 
 
 def renamed_classes(module: str) -> Callable[[str], type]:
@@ -28,4 +31,10 @@ def renamed_classes(module: str) -> Callable[[str], type]:
 
 
 def rename_attributes(state: dict[str, Any]) -> dict[str, Any]:
-    return {_ATTRIBUTES.get(name, name): value for name, value in state.items()}
+    return _LATER | {_ATTRIBUTES.get(name, name): value for name, value in state.items()}
+
+
+def add_absent(module: object, name: str) -> None:
+    """Sets an optional part to None, if the pickle is older than that part."""
+    if not hasattr(module, name):
+        setattr(module, name, None)

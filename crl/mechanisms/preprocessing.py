@@ -29,13 +29,18 @@ def fit_preprocessor(
     units = Units.fit(rows, shared=encoder == "convolutional")
     if not units.factor.any():
         raise ValueError("Every column of X is constant, so there are no dynamics to learn.")
+    if encoder == "identity" and not units.factor.all():
+        raise ValueError(
+            f'Column {units.factor.argmin()} of X is constant, and encoder="identity" makes each column a '
+            "latent. Leave it out."
+        )
     rows, compressor, components = units.remove(rows, "X"), None, None
     if encoder == "convolutional":
         compressor = autoencoder.convolutional(frame, n_latents)
         _train(compressor, torch.as_tensor(rows).float(), trainer, steps)
         rows = compress(compressor, rows)[0]
     variance = _rounding(rows) ** 2
-    if encoder != "vae":
+    if encoder not in ("vae", "identity"):
         analysis = PCA(min(n_latents, *rows.shape), random_state=0).fit(rows)
         if (rank := np.count_nonzero(analysis.explained_variance_ratio_ > 1e-10)) < n_latents:
             raise ValueError(f"X varies in only {rank} directions. Set n_latents to {rank} or fewer.")

@@ -45,11 +45,10 @@ class Format(NamedTuple):
         return cls(tuple(tree["frame"]), tree["columns"], tree["n_inputs"], tree["lag"])
 
     def read_frames(self, X: Any) -> Sequences:
-        arrays = check_trajectories(X, "X", [2, 3, 4], _LAYOUT)
-        self._check_columns(X, "X")
-        self._check_frame(arrays[0].shape[1:], "X")
-        _check_lengths(arrays, "X", 0)
-        return _stack(arrays, None, None)
+        return _stack(self._read(X, 0), None, None)
+
+    def read_steps(self, X: Any, inputs: Any) -> Sequences:
+        return _stack(self._read(X, self.lag), inputs, self.n_inputs)
 
     def read_path(self, x: Any, inputs: Any) -> tuple[Sequences, int, int]:
         """Returns the sequences, the number of recordings, and the steps before the first window ends."""
@@ -76,6 +75,13 @@ class Format(NamedTuple):
             inputs = inputs.reshape(len(arrays), *inputs.shape[-2:])
         recordings, unseen = leading[0] if len(leading) > 1 else 1, 0 if len(leading) == 3 else self.lag
         return _stack(arrays, inputs, self.n_inputs), recordings, unseen
+
+    def _read(self, X: Any, lag: int) -> list[Floats]:
+        arrays = check_trajectories(X, "X", [2, 3, 4], _LAYOUT)
+        self._check_columns(X, "X")
+        self._check_frame(arrays[0].shape[1:], "X")
+        _check_lengths(arrays, "X", lag)
+        return arrays
 
     def _check_frame(self, frame: tuple[int, ...], name: str) -> None:
         if frame != self.frame:
@@ -120,6 +126,13 @@ def check_active(active: Any, known: list[Any]) -> list[int]:
     if not 2 <= len(labels) == len(set(labels)):
         raise ValueError(f"active must name two or more regimes, each once, but is {labels}.")
     return [known.index(label) for label in labels]
+
+
+def by_sequence(rows: NDArray[Any], lengths: NDArray[np.intp]) -> Any:
+    """An array [sequence, time, ...], or a list if the lengths differ."""
+    if np.ptp(lengths) == 0:
+        return rows.reshape(len(lengths), lengths[0], *rows.shape[1:])
+    return np.split(rows, np.cumsum(lengths)[:-1])
 
 
 def _column_names(tables: Any) -> list[list[str]]:

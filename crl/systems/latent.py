@@ -7,9 +7,9 @@ from scipy.stats import ortho_group
 
 from crl.systems.regimes import Process, Sample
 from crl.systems.simulation import Floats
-from crl.validation import check_integer
+from crl.validation import check_integer, check_positive
 
-_NOISE, _CHANGE, _SLOPE = 0.1, 0.5, 0.2
+_CHANGE, _SLOPE = 0.5, 0.2
 _SETTLING_STEPS = 50
 
 
@@ -23,13 +23,22 @@ _BENDS: dict[str, Callable[[Floats], Floats]] = {"leaky": leak, "smooth": np.tan
 class _LatentProcess(Process):
     """Weights are [source, latent]. A regime adds 0.5 to one entry of the first delay's, its own."""
 
-    def __init__(self, n_latents: int = 8, n_regimes: int = 5, mixing: str = "leaky", seed: int = 0) -> None:
+    def __init__(
+        self,
+        n_latents: int = 8,
+        n_regimes: int = 5,
+        mixing: str = "leaky",
+        seed: int = 0,
+        *,
+        noise: float = 0.1,
+    ) -> None:
         d = check_integer("n_latents", n_latents, minimum=4)
         if check_integer("n_regimes", n_regimes, minimum=2) > (most := d * (d - 2)):
             raise ValueError(f"{d} latents have room for {most} regimes, but n_regimes is {n_regimes}.")
         if mixing not in _BENDS:
             raise ValueError(f"mixing must be one of {list(_BENDS)}, got {mixing!r}.")
         rng = np.random.default_rng(check_integer("seed", seed, minimum=0))
+        self._noise = check_positive("noise", noise)
         self._bend, self._rotations = _BENDS[mixing], ortho_group.rvs(d, size=2, random_state=rng)
         self._first, self._second = self._draw_weights(rng, d)
         self._changes = np.zeros((n_regimes, d, d))
@@ -69,6 +78,8 @@ class WindowProcess(_LatentProcess):
         What bends the latents before each of two rotations: the poster's leaky ReLU, or tanh.
     seed : int
         Draws the weights and the rotations.
+    noise : float
+        The standard deviation of each step's noise.
     """
 
     _N_STEPS = 3
@@ -82,13 +93,34 @@ class WindowProcess(_LatentProcess):
 
     def _run(self, weights: Floats, rng: np.random.Generator) -> Sample:
         older, newer, noise = rng.normal(size=(3, len(weights), len(self._first)))
-        first, second = self._drives(older, newer, weights[:, -1])
-        return self._observe(np.stack([older, newer, leak(leak(first) + leak(second) + _NOISE * noise)], 1))
+        return self._windows(older, newer, noise, weights[:, -1])
+
+    def _windows(self, older: Floats, newer: Floats, noise: Floats, weights: Floats) -> Sample:
+        first, second = self._drives(older, newer, weights)
+        last = leak(leak(first) + leak(second) + self._noise * noise)
+        return self._observe(np.stack([older, newer, last], 1))
 
     def _follow(self, weights: Floats, rng: np.random.Generator) -> Sample:
-        windows = self._run(weights.reshape(-1, 1, weights.shape[2]), rng)
+        older, newer, noise = rng.normal(size=(3, *weights.shape[:2], len(self._first)))
+        parts = self._history(older), self._history(newer), noise, weights
+        windows = self._windows(*(part.reshape(-1, part.shape[2]) for part in parts))
         shape = *weights.shape[:2], 3, -1
         return Sample(windows.observations.reshape(shape), windows.latents.reshape(shape))
+
+    def _history(self, draws: Floats) -> Floats:
+        """`draws` is [recording, time, latent]."""
+        return draws
+
+
+class BalancedWindowProcess(WindowProcess):
+    """`WindowProcess` as the TRACE authors test it: `along` standardises each step's histories.
+
+    They then have a mean of exactly 0 and a variance of exactly 1 across the recordings, which takes most of
+    the noise out of the recordings' mean. A single recording is left as it is.
+    """
+
+    def _history(self, draws: Floats) -> Floats:
+        return draws if len(draws) == 1 else (draws - draws.mean(0)) / draws.std(0)
 
 
 class SparseProcess(_LatentProcess):
@@ -109,5 +141,5 @@ class SparseProcess(_LatentProcess):
         frames = list(rng.normal(size=(2, len(weights), len(self._first))))
         for t in range(-_SETTLING_STEPS, weights.shape[1]):
             first, second = self._drives(frames[-2], frames[-1], weights[:, max(t, 0)])
-            frames.append(np.tanh(first) + np.tanh(second) + _NOISE * rng.normal(size=first.shape))
+            frames.append(np.tanh(first) + np.tanh(second) + self._noise * rng.normal(size=first.shape))
         return self._observe(np.stack(frames[-weights.shape[1] :], 1))
