@@ -25,7 +25,7 @@ _INDEPENDENT_HISTORY_WEIGHT = 0.04
 _LEAST_SHRINKAGE = 0.03  # However much data there is, sparsity must still choose the latents' rotation.
 _LEAST_EDGE_PRICE = 0.005  # Nats a window.
 # A VAE whose decoder may be precise from the start locks in its first latents, which are mixed.
-_FIRST_NOISE = 0.1
+_FIRST_NOISE = 0.15
 _GAUGE_WEIGHT = 0.1  # It fixes what the likelihood leaves free, so it need not be strong.
 _LOGIT_WEIGHT = 1e-5  # Just enough to keep a gate from saturating, where it would get no gradient.
 _SHRINKAGE = 2  # Over the root of the number of windows, as a lasso's threshold follows the standard error.
@@ -41,6 +41,7 @@ class _Phase(NamedTuple):
 
 
 _START = _Phase("start", 1 / 3, 0.02, "open", constant)
+_UNMIX = _Phase("unmix", 3, 0.02, "open", constant)  # A VAE's last pair of latents parts slowly.
 _FIT = _Phase("fit", 1, 0.015, "open")
 _PRUNE = _Phase("prune", 1 / 3, 0.003, "sample", constant)
 _POLISH = _Phase("polish", 1 / 3, 0.003, "threshold")
@@ -49,7 +50,7 @@ _SETTLE = _Phase("settle", 1 / 3, 0.003, "threshold", by_state=True)
 
 
 def expected_steps(kind: str, n_restarts: int, max_steps: int, design: Design) -> int:
-    shares = [_START.share * len(_depths(kind, n_restarts)), *(phase.share for phase in _phases(design))]
+    shares = [_START.share * len(_depths(kind, n_restarts)), *(phase.share for phase in _phases(kind, design))]
     return math.ceil(max_steps * (sum(shares) + 2 * (kind == "convolutional")))
 
 
@@ -58,8 +59,8 @@ def _depths(kind: str, n_restarts: int) -> list[int]:
     return {"vae": [0] * n_restarts, "identity": [0]}.get(kind, [_ROUNDS] * n_restarts + [1])
 
 
-def _phases(design: Design) -> list[_Phase]:
-    return [_FIT, _PRUNE, _POLISH, *([_GATE, _SETTLE] if design.by_state else [])]
+def _phases(kind: str, design: Design) -> list[_Phase]:
+    return [_UNMIX] * (kind == "vae") + [_FIT, _PRUNE, _POLISH] + [_GATE, _SETTLE] * design.by_state
 
 
 class Fitter:
@@ -93,7 +94,9 @@ class Fitter:
         _, network, attempt = min(starts, key=lambda start: (bool(start[2].stop_reason), start[0]))
         trainer.history += attempt.history
         trainer.steps, trainer.stop_reason = attempt.steps, trainer.stop_reason or attempt.stop_reason
-        for phase in _phases(self.design):
+        for phase in _phases(self.kind, self.design):
+            if phase is _SETTLE:
+                self._hold_useful_edges_open(network, trainer)
             self._run(phase, network, trainer)
         return network.requires_grad_(False)
 
@@ -104,7 +107,7 @@ class Fitter:
         network.encoder.requires_grad_(phase is not _GATE)
 
         def anneal(fraction: float) -> None:
-            sharpness = 0.0 if phase is _START else max(2 * fraction - 1, 0) if phase is _FIT else 1.0
+            sharpness = {_START: 0.0, _UNMIX: 0.0, _FIT: min(2 * fraction, 1)}.get(phase, 1.0)
             self.least_noise.fill_(_FIRST_NOISE * (LEAST_NOISE / _FIRST_NOISE) ** sharpness)
 
         anneal(0)
@@ -119,6 +122,19 @@ class Fitter:
             anneal=anneal,
             keep_best=phase.gates != "sample",
         )
+
+    @torch.no_grad()
+    def _hold_useful_edges_open(self, network: Network, trainer: Trainer) -> None:
+        """The price of an open gate also closes a weak edge that is always there. Held-out data shows that."""
+        assert network.state_gates is not None
+        steady = network.state_gates.steady
+        before, tried = steady.clone(), []
+        gated = network(self.held_out, "threshold", True).by_latent
+        for variable in range(steady.shape[1]):
+            steady[:, variable] = True
+            tried.append((gated - network(self.held_out, "threshold", True).by_latent))
+            steady.copy_(before)
+        steady |= trainer.job.ranks.mean(torch.stack(tried, 1)) > 0
 
     def _loss(self, network: Network, phase: _Phase, windows: int) -> Tensor:
         batch = self.train.draw(math.ceil(windows / self.regimes))

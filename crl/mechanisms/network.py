@@ -27,6 +27,7 @@ class Losses(NamedTuple):
     gauge: Tensor  # Holds the latents at zero mean and unit variance, which the likelihood leaves free.
     edges: Tensor
     logits: Tensor
+    by_latent: Tensor  # [latent]: the experts' part of `step`.
 
 
 class Evidence(NamedTuple):
@@ -72,7 +73,8 @@ class Network(nn.Module):
         prior = whitened.square().sum(0).mean() / 2 - self.whitening.diagonal().abs().log().sum()
         moments = torch.cat([latents[:, 1].flatten(1), target]).square().mean(1)
         step = nll.sum(1).mean() + (cost[0] - log_determinant).mean()
-        return Losses(step, prior + cost[1:].sum(0).mean(), moments.log().square().sum(), edges, logits)
+        gauge = moments.log().square().sum()
+        return Losses(step, prior + cost[1:].sum(0).mean(), gauge, edges, logits, nll.detach().mean((0, 2)))
 
     def predict(self, batch: Batch) -> Evidence:
         """Shows the same windows, with a regime axis of size 1, to every expert."""

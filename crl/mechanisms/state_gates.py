@@ -46,12 +46,14 @@ class StateGates(nn.Module):
     """
 
     variables: Tensor  # [variable, source]: 1 where the source is one of that variable's frames.
+    steady: Tensor  # Bool [latent, variable]: the gates that never close.
 
     def __init__(self, regimes: int, latents: int, lag: int, inputs: int) -> None:
         super().__init__()
         frames = torch.block_diag(torch.eye(latents).repeat(1, lag), torch.eye(inputs))
         self.register_buffer("variables", frames, persistent=False)
         count, sources = frames.shape
+        self.register_buffer("steady", torch.eye(latents, count, dtype=torch.bool))
         self.lag, self.n_terms = lag, count * (lag + 1)
         self.first = nn.Parameter(0.3 * torch.randn(latents, _HIDDEN, sources + 1))
         self.second = nn.Parameter(torch.zeros(latents, count, _HIDDEN + sources + 1))
@@ -62,10 +64,10 @@ class StateGates(nn.Module):
 
         With `gates="sample"`, the result holds all the windows `DRAWS` times over.
         """
-        latents, count = self.second.shape[:2]
+        latents = len(self.second)
         visible = graphs[..., None] * sources[:, None]
-        present, steady = ((mask.to(sources) @ self.variables.T)[..., None] > 0 for mask in (graphs, required))
-        free = present & ~steady & (torch.eye(latents, count, device=sources.device)[..., None] == 0)
+        present, needed = ((mask.to(sources) @ self.variables.T)[..., None] > 0 for mask in (graphs, required))
+        free = present & ~needed & ~self.steady[..., None]
         logits = torch.where(free, self._logits(visible), torch.where(present, _CERTAIN, -_CERTAIN))
         own = visible[:, :, : self.lag * latents].unflatten(2, (self.lag, latents)).diagonal(0, 1, 3)
         own = F.pad(own.permute(0, 3, 1, 2), (0, 0, 0, 1), value=1.0)
