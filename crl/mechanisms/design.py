@@ -23,19 +23,32 @@ class Design(NamedTuple):
 
 
 def find_rules(
-    forbid: Any, require: Any, latents: list[str], inputs: list[str], lag: int, learnt: bool
+    forbid: Any, require: Any, latents: list[str] | int, inputs: list[str] | int, lag: int, learnt: bool
 ) -> NDArray[np.int8] | None:
-    """A rule on a latent holds for all of its delays. `learnt` says that the latents are not the columns."""
+    """`latents` and `inputs` are names, or else counts. `learnt` says that the latents are not the columns.
+
+    A rule on a latent holds for all of its delays.
+    """
     pairs = [*edge_pairs(forbid, "forbid"), *edge_pairs(require, "require")]
     if not pairs:
         return None
-    names = [end for pair in pairs for end in pair if isinstance(end, str) and end not in latents + inputs]
-    if learnt and names:
+    targets, drives = _names(latents, "latent"), _names(inputs, "input")
+    unknown = [end for pair in pairs for end in pair if isinstance(end, str) and end not in targets + drives]
+    if unknown and learnt:
         raise ValueError(
-            f"forbid or require names {names[0]!r}, but the latents are learnt, so no column's name belongs "
-            'to any of them. Pass encoder="identity" to make each column a latent.'
-            + (f" The inputs are {inputs}." if inputs else "")
+            f"forbid or require names {unknown[0]!r}, but the latents are learnt, so no column's name "
+            'belongs to any of them. Pass encoder="identity" to make each column a latent.'
+            + (f" The inputs are {drives}." if drives else "")
         )
-    forbidden, required = edge_rules(forbid, require, latents + inputs, latents)
-    history, drives = np.split(required.astype(np.int8) - forbidden, [len(latents)], 1)
-    return np.hstack([*[history] * lag, drives])
+    if unknown and isinstance(latents, int):
+        raise ValueError(
+            f"forbid or require names {unknown[0]!r}, but the columns have no names. "
+            "Pass DataFrames to fit, or names=[...]."
+        )
+    forbidden, required = edge_rules(forbid, require, targets + drives, targets)
+    history, driven = np.split(required.astype(np.int8) - forbidden, [len(targets)], 1)
+    return np.hstack([*[history] * lag, driven])
+
+
+def _names(given: list[str] | int, kind: str) -> list[str]:
+    return [f"{kind} {n}" for n in range(given)] if isinstance(given, int) else given

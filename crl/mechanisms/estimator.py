@@ -158,7 +158,9 @@ class MechanismMoE(Estimator):
         kind = choose_encoder(sequences.rows, form.frame, latents) if self.encoder == "auto" else self.encoder
 
         expected = expected_steps(kind, restarts, steps, design)
-        data = [sequences, numbers, recordings, *([] if design.rules is None else [design.rules])]
+        data: list[Any] = [sequences, numbers, recordings]
+        if design.rules is not None or kind == "vae":  # No checkpoint of another network may be resumed.
+            data.append(design.to_tree())
         with self._training(data, expected, checkpoint, distributed) as job:
             trainer = Trainer("Best start: ", job)
             preprocessor = fit_preprocessor(sequences.rows, form.frame, latents, kind, trainer, 2 * steps)
@@ -272,8 +274,8 @@ class MechanismMoE(Estimator):
     def local_graphs(self, X: Any, inputs: Any = None) -> Any:
         """Returns the edges that each regime would read at each step, or a list for unequal lengths.
 
-        The array is bool ``[sequence, time - lag, regime, latent, (delay - 1) * n_latents + source]``, and its
-        step ``t`` gives frame ``t + lag``. Unless `gates="state"`, every step has the edges of `graphs`.
+        The array is bool ``[sequence, time - lag, regime, latent, (delay - 1) * n_latents + source]``.
+        Step ``t`` gives frame ``t + lag``. Unless `gates="state"`, every step has the edges of `graphs`.
         """
         with self._predicting():
             sequences, lag = self._format.read_steps(X, inputs), self._format.lag
@@ -374,10 +376,8 @@ class MechanismMoE(Estimator):
         check_choice("experts", self.experts, ("shared", "independent"))
         check_choice("gates", self.gates, ("fixed", "state"))
         learnt = self.encoder != "identity"
-        if learnt or not names:
-            names = [f"latent {n}" for n in range(latents)]
-        input_names = input_names or [f"input {n}" for n in range(form.n_inputs)]
-        rules = find_rules(self.forbid, self.require, names, input_names, form.lag, learnt)
+        variables = latents if learnt else names or latents, input_names or form.n_inputs
+        rules = find_rules(self.forbid, self.require, *variables, form.lag, learnt)
         return Design(self.experts == "independent", self.gates == "state", rules)
 
     def _check_sizes(self, form: Format, latents: int, windows: dict[Any, float]) -> None:

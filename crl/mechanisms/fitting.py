@@ -50,7 +50,10 @@ _SETTLE = _Phase("settle", 1 / 3, 0.003, "threshold", by_state=True)
 
 
 def expected_steps(kind: str, n_restarts: int, max_steps: int, design: Design) -> int:
-    shares = [_START.share * len(_depths(kind, n_restarts)), *(phase.share for phase in _phases(kind, design))]
+    shares = [
+        _START.share * len(_depths(kind, n_restarts)),
+        *(phase.share for phase in _phases(kind, design)),
+    ]
     return math.ceil(max_steps * (sum(shares) + 2 * (kind == "convolutional")))
 
 
@@ -125,14 +128,14 @@ class Fitter:
 
     @torch.no_grad()
     def _hold_useful_edges_open(self, network: Network, trainer: Trainer) -> None:
-        """The price of an open gate also closes a weak edge that is always there. Held-out data shows that."""
+        """The price of a gate also closes weak edges that are always there. Held-out data finds them."""
         assert network.state_gates is not None
         steady = network.state_gates.steady
         before, tried = steady.clone(), []
         gated = network(self.held_out, "threshold", True).by_latent
         for variable in range(steady.shape[1]):
             steady[:, variable] = True
-            tried.append((gated - network(self.held_out, "threshold", True).by_latent))
+            tried.append(gated - network(self.held_out, "threshold", True).by_latent)
             steady.copy_(before)
         steady |= trainer.job.ranks.mean(torch.stack(tried, 1)) > 0
 

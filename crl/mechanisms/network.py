@@ -14,7 +14,7 @@ from crl.mechanisms.state_gates import DRAWS, Reading, StateGates
 from crl.mechanisms.windows import Batch
 
 # A VAE's posterior is diagonal, so its bound favours latents whose effects on a frame are orthogonal, which
-# the true ones need not be. Only the step's likelihood opposes that, so the history's divergence counts little.
+# the true ones need not be. Only the step's likelihood opposes that, so the history must count little.
 VAE_HISTORY_WEIGHT = 0.1
 _PLAIN = Design()
 
@@ -54,7 +54,7 @@ class Network(nn.Module):
     ) -> Losses:
         """Routes each regime's windows to its expert.
 
-        `gates` is the mode of the regimes' graphs or, if `by_state`, of the state's gates within those graphs.
+        `gates` is the mode of the regimes' graphs or, if `by_state`, of the state's gates within them.
         `least_noise` is that of a VAE's decoder.
         """
         latents, cost = self._encode(batch.frames, least_noise)

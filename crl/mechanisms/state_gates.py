@@ -17,7 +17,9 @@ _PRICE = 0.3  # Nats for each gate that is open in a step.
 
 
 class Reading(NamedTuple):
-    features: Tensor  # [regime, latent, feature, window]: the terms of the closed gates, and then the sources.
+    features: (
+        Tensor  # [regime, latent, feature, window]: the terms of the closed gates, and then the sources.
+    )
     edges: Tensor  # Bool [regime, latent, source, window].
     count: Tensor  # [regime, latent, window]: the gates that are open, and could have closed.
     log_probability: Tensor  # [regime, latent, window]: that of the draw.
@@ -41,8 +43,8 @@ class StateGates(nn.Module):
     """Each latent attends to the variables, which are the latents and the inputs, with a query a step.
 
     The query comes from the sources in the regime's graph, so that nothing else can steer a gate. A token
-    holds a variable's history in slots of its own, and a 1 that tells a value of 0 from a closed gate. A closed
-    gate adds a linear term in the reader's own history, since a contact's force depends on both bodies.
+    holds a variable's history in slots of its own, and a 1 that tells a value of 0 from a closed gate. A
+    closed gate adds a linear term in the reader's own history, since a force depends on both bodies.
     """
 
     variables: Tensor  # [variable, source]: 1 where the source is one of that variable's frames.
@@ -66,7 +68,9 @@ class StateGates(nn.Module):
         """
         latents = len(self.second)
         visible = graphs[..., None] * sources[:, None]
-        present, needed = ((mask.to(sources) @ self.variables.T)[..., None] > 0 for mask in (graphs, required))
+        present, needed = (
+            (mask.to(sources) @ self.variables.T)[..., None] > 0 for mask in (graphs, required)
+        )
         free = present & ~needed & ~self.steady[..., None]
         logits = torch.where(free, self._logits(visible), torch.where(present, _CERTAIN, -_CERTAIN))
         own = visible[:, :, : self.lag * latents].unflatten(2, (self.lag, latents)).diagonal(0, 1, 3)
@@ -90,14 +94,23 @@ class StateGates(nn.Module):
         return _FIRST_LOGIT + _LOGIT_GAIN * (logits + self.own.view(*logits.shape[:3], 1))
 
     def _attend(self, sources: Tensor, logits: Tensor, gates: str) -> tuple[Tensor, Tensor]:
-        """The sources behind the open gates, and which gates those are. Both are [regime, latent, ..., window]."""
+        """The sources behind the open gates, and those gates. Both are [regime, latent, ..., window]."""
         count, width = self.variables.shape
         queries = logits.permute(0, 3, 1, 2).flatten(0, 1)[:, None]
         keys = torch.eye(count, dtype=sources.dtype, device=sources.device).expand(len(queries), 1, -1, -1)
         values = torch.cat([sources.mT.flatten(0, 1)[:, None, None] * self.variables, keys], -1)
         # With all scores 0, the softmax gives each open edge the same weight, whatever the others do.
         out = sparse_attention(
-            queries, keys, values, scale=0.0, normalize="all", gates=gates, straight_through=False, penalty=False
+            queries,
+            keys,
+            values,
+            scale=0.0,
+            normalize="all",
+            gates=gates,
+            straight_through=False,
+            penalty=False,
         ).out
-        read, flags = (count * out[:, 0].unflatten(0, (len(sources), -1)).permute(0, 2, 3, 1)).split([width, count], 2)
+        read, flags = (count * out[:, 0].unflatten(0, (len(sources), -1)).permute(0, 2, 3, 1)).split(
+            [width, count], 2
+        )
         return read, flags > 0

@@ -1,4 +1,4 @@
-"""The baseline that can only switch: a hidden Markov model over the experts, in the manner of NCTRL."""
+"""Weights that can only switch: a hidden Markov model over each regime's likelihood."""
 
 import numpy as np
 from scipy.special import softmax

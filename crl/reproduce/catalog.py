@@ -1,5 +1,13 @@
 """Every experiment, by the name that `crl reproduce` takes."""
 
-from crl.reproduce import gait, mechanisms, parameters, vehicles
+from crl.reproduce import baselines, contacts, gait, mechanisms, parameters, poster, vehicles
 
-EXPERIMENTS = parameters.EXPERIMENTS | mechanisms.EXPERIMENTS | gait.EXPERIMENTS | vehicles.EXPERIMENTS
+EXPERIMENTS = (
+    parameters.EXPERIMENTS
+    | mechanisms.EXPERIMENTS
+    | poster.EXPERIMENTS
+    | contacts.EXPERIMENTS
+    | baselines.EXPERIMENTS
+    | gait.EXPERIMENTS
+    | vehicles.EXPERIMENTS
+)

@@ -1,5 +1,6 @@
 """Walking turning into running, in the CMU Graphics Lab's motion capture, at 30 frames a second."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,8 @@ from crl.io.formats.acclaim import read_amc, read_asf
 from crl.mechanisms.estimator import MechanismMoE
 from crl.mechanisms.mixing import moving_average
 from crl.metrics import correlation_matrix
-from crl.reproduce.mechanisms import ESTIMATORS
-from crl.reproduce.real import PrincipalComponents, coarsen
+from crl.reproduce.mechanisms import ESTIMATORS, means
+from crl.reproduce.real import Baselines, PrincipalComponents, best_window, coarsen
 from crl.reproduce.runner import Experiment, Figures
 from crl.validation import Floats
 
@@ -35,11 +36,7 @@ def fit_gait(seed: int, data: Path) -> Figures:
     """Trains on the steady trials, and correlates the weight of "run" with the hips' speed on the others."""
     model, baseline = _fit(_steady_trials(data), seed)
     scores: dict[str, list[float]] = {}
-    for name in (_POSTER_TRIAL, *_CHANGING):
-        recording = read_amc(data / "cmu-mocap" / f"{name}.amc")
-        assert recording.position is not None
-        x, ground = (coarsen(part, _STEP) for part in (recording.values, recording.position[:, [0, 2]]))
-        speed, _ = moving_average(np.linalg.norm(np.gradient(ground, axis=0), axis=1)[:, None], _SPEED_WINDOW)
+    for x, speed in _changing_trials(data):
         found = {key: model.mixing(x, active=_ACTIVE, **options) for key, options in ESTIMATORS.items()}
         found |= {str(window): baseline.mixing(x, _ACTIVE, window) for window in _BASELINE_WINDOWS}
         for key, weights in found.items():
@@ -49,6 +46,21 @@ def fit_gait(seed: int, data: Path) -> Figures:
     return {f"{key}, {_POSTER_TRIAL}": values[0] for key, values in scores.items()} | {
         f"{key}, five": float(np.mean(values[1:])) for key, values in scores.items()
     }
+
+
+def fit_gait_baselines(seed: int, data: Path) -> Figures:
+    _, regimes, X = zip(*_steady_trials(data), strict=True)
+    baselines = Baselines(X, regimes, 8, seed)
+    first, *others = (
+        {
+            key: correlation_matrix(speed, weights)[0, 1]
+            for key, weights in baselines.mixing(x, _ACTIVE).items()
+        }
+        for x, speed in _changing_trials(data)
+    )
+    scores = {_POSTER_TRIAL: best_window(first), "five": best_window(means(others))}
+    figures = {f"{key}, {name}": score for name, row in scores.items() for key, score in row.items()}
+    return {"accuracy": baselines.nctrl.accuracy, **figures}
 
 
 def fit_without(performer: int, seed: int, data: Path) -> Figures:
@@ -71,6 +83,18 @@ def fit_without(performer: int, seed: int, data: Path) -> Figures:
 def _fit(trials: list[_Trial], seed: int) -> tuple[MechanismMoE, PrincipalComponents]:
     X, regimes = [trial.values for trial in trials], [trial.regime for trial in trials]
     return MechanismMoE(seed=seed).fit(X, regimes), PrincipalComponents(X, regimes, 8)
+
+
+def _changing_trials(data: Path) -> Iterator[tuple[Floats, Floats]]:
+    """Each with its hips' speed. The poster's comes first."""
+    for name in (_POSTER_TRIAL, *_CHANGING):
+        recording = read_amc(data / "cmu-mocap" / f"{name}.amc")
+        assert recording.position is not None
+        x, ground = (coarsen(part, _STEP) for part in (recording.values, recording.position[:, [0, 2]]))
+        yield (
+            x,
+            moving_average(np.linalg.norm(np.gradient(ground, axis=0), axis=1)[:, None], _SPEED_WINDOW)[0],
+        )
 
 
 def _steady_trials(data: Path) -> list[_Trial]:
@@ -101,6 +125,7 @@ def _performer_35(data: Path) -> list[_Trial]:
 
 EXPERIMENTS = {
     "gait": Experiment(fit_gait, [{}], 5, "cmu-mocap/127_37.amc", [({}, {"centroid, 127_37": 0.917})]),
+    "gait-baselines": Experiment(fit_gait_baselines, [{}], 3, "cmu-mocap/127_37.amc"),
     "performers": Experiment(
         fit_without, [{"performer": 16}, {"performer": 35}], 5, needs="cmu-mocap/35.asf"
     ),

@@ -1,7 +1,8 @@
 """Vehicles turning at a crossroads, in the UAVDT benchmark's tracks, at 6 frames a second."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from crl.io import read_uavdt
 from crl.mechanisms.estimator import MechanismMoE
 from crl.mechanisms.mixing import moving_average
 from crl.metrics import correlation_matrix
-from crl.reproduce.mechanisms import ESTIMATORS
-from crl.reproduce.real import PrincipalComponents, coarsen
+from crl.reproduce.mechanisms import ESTIMATORS, means
+from crl.reproduce.real import Baselines, PrincipalComponents, best_window, coarsen
 from crl.reproduce.runner import Experiment, Figures
 from crl.validation import Floats
 
@@ -22,26 +23,46 @@ _STANDING = 5.0  # Below this speed a vehicle has no heading, and its frames are
 
 
 def fit_vehicles(seed: int, data: Path) -> Figures:
-    """Correlates the weight of the direction in which a vehicle leaves with its heading."""
-    tracks = {number: coarsen(track.values, _STEP) for number, track in read_uavdt(data / _FILE).items()}
-    stretches = [(n, *part) for n, track in tracks.items() if n not in _TURNS for part in _straight(track)]
-    groups, regimes, X = zip(*stretches, strict=True)
+    turns, (groups, regimes, X) = _read(data)
     model, baseline = (
         MechanismMoE(2, seed=seed).fit(X, regimes, groups=groups),
         PrincipalComponents(X, regimes, 2),
     )
+
+    def mixing(x: Floats, ends: list[str]) -> dict[str, Floats]:
+        found = {key: model.mixing(x, active=ends, **options) for key, options in ESTIMATORS.items()}
+        four = model.mixing(x, active=_DIRECTIONS)[:, [_DIRECTIONS.index(end) for end in ends]]
+        return {**found, "components": baseline.mixing(x, ends, _WINDOW), "experts, all four": four}
+
+    return _follow(turns, mixing)
+
+
+def fit_vehicle_baselines(seed: int, data: Path) -> Figures:
+    turns, (_, regimes, X) = _read(data)
+    baselines = Baselines(X, regimes, 2, seed)
+    return {"accuracy": baselines.nctrl.accuracy, **best_window(_follow(turns, baselines.mixing))}
+
+
+def _read(data: Path) -> tuple[list[Floats], Iterator[tuple[Any, ...]]]:
+    """The turns, and the other tracks' straight stretches as their tracks, directions and values."""
+    tracks = {number: coarsen(track.values, _STEP) for number, track in read_uavdt(data / _FILE).items()}
+    stretches = [(n, *part) for n, track in tracks.items() if n not in _TURNS for part in _straight(track)]
+    return [tracks[number] for number in _TURNS], zip(*stretches, strict=True)
+
+
+def _follow(
+    turns: list[Floats], mixing: Callable[[Floats, list[str]], dict[Any, Floats]]
+) -> dict[Any, float]:
+    """Correlates the weight of the direction in which a vehicle leaves with its heading."""
     rows = []
-    for x in (tracks[number] for number in _TURNS):
+    for x in turns:
         velocity = moving_average(x, _WINDOW)[0] @ [1, 1j]
         moving = np.abs(velocity) > _STANDING
         heading = np.unwrap(np.angle(velocity[moving]))
-        ends = [_DIRECTIONS[_quarter(angle)] for angle in heading[[0, -1]]]
-        found = {key: model.mixing(x, active=ends, **options)[:, 1] for key, options in ESTIMATORS.items()}
-        found["components"] = baseline.mixing(x, ends, _WINDOW)[:, 1]
-        found["experts, all four"] = model.mixing(x, active=_DIRECTIONS)[:, _DIRECTIONS.index(ends[1])]
+        found = mixing(x, [_DIRECTIONS[_quarter(angle)] for angle in heading[[0, -1]]])
         turned = heading[:, None] * np.sign(heading[-1] - heading[0])
-        rows.append({key: correlation_matrix(turned, w[moving, None])[0, 0] for key, w in found.items()})
-    return {key: np.mean([row[key] for row in rows]) for key in rows[0]}
+        rows.append({key: correlation_matrix(turned, w[moving])[0, 1] for key, w in found.items()})
+    return means(rows)
 
 
 def _straight(track: Floats) -> Iterator[tuple[str, Floats]]:
@@ -58,6 +79,8 @@ def _quarter(angle: float) -> int:
     return round(angle / (np.pi / 2)) % 4
 
 
-_PUBLISHED = {"centroid": 0.96, "hard switching": 0.24}  # On one turn.
-
-EXPERIMENTS = {"vehicles": Experiment(fit_vehicles, [{}], 5, _FILE, [({}, _PUBLISHED)])}
+# The published figures are for one turn.
+EXPERIMENTS = {
+    "vehicles": Experiment(fit_vehicles, [{}], 5, _FILE, [({}, {"centroid": 0.96})]),
+    "vehicle-baselines": Experiment(fit_vehicle_baselines, [{}], 3, _FILE, [({}, {"nctrl": 0.24})]),
+}

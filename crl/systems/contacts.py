@@ -9,7 +9,7 @@ from crl.systems.regimes import Process, Sample
 from crl.systems.simulation import Bools, Floats
 from crl.validation import as_floats, check_choice, check_integer, check_positive
 
-_SPRINGS, _DAMPING = np.array([0.15, 0.35, 0.55, 0.75]), 0.05  # The step is the unit of time.
+_SPRINGS, _DAMPING = np.array([0.15, 0.3, 0.5, 0.75]), 0.05  # The step is the unit of time.
 _GAP, _STIFFNESS, _DASHPOT = 0.3, 0.5, 0.2
 _SHAKE, _SETTLING_STEPS = 0.2, 50
 _BODIES = len(_SPRINGS)

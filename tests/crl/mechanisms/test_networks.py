@@ -3,6 +3,7 @@ import pytest
 import torch
 from scipy.stats import t as student
 
+from crl.mechanisms.design import Design
 from crl.mechanisms.experts import DEGREES_OF_FREEDOM, EdgeGates, Prediction
 from crl.mechanisms.flow import Flow, MonotoneSpline
 from crl.mechanisms.network import Network
@@ -76,6 +77,17 @@ def test_a_window_trains_only_its_own_expert():
         for x in (frames, other)
     )
     assert [torch.equal(a, b) for a, b in zip(first, second, strict=True)] == [True, False, True]
+
+
+def test_independent_experts_share_no_weight():
+    network, frames = Network(Flow(2, 1), 3, 2, 2, 0, Design(independent=True)), torch.randn(2, 3, 3, 4)
+    other, weights = frames.clone(), [network.experts.first, network.experts.second]
+    other[:, :, 1] += 1
+    first, second = (
+        torch.autograd.grad(network(Batch(x, x[:0, 0]), "threshold").step, weights) for x in (frames, other)
+    )
+    for one, another in zip(first, second, strict=True):
+        assert [torch.equal(a, b) for a, b in zip(one, another, strict=True)] == [True, False, True]
 
 
 def test_windows_stay_within_their_sequences():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from crl import MechanismMoE, metrics
-from crl.systems import CartPole, SparseProcess, mixing_path
+from crl.systems import CartPole, ContactProcess, SparseProcess, WindowProcess, mixing_path
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +45,25 @@ def test_only_a_foreign_recording_is_outside(model):
         outside = model.diagnose(np.concatenate([x[:150], x[150::2]])).outside
     assert not outside[:140].any()
     assert outside[160:].all()
+
+
+def test_edges_come_and_go_with_the_contacts():
+    process = ContactProcess()
+    train, test = process.pure(30), process.pure(3, seed=1)
+    model = MechanismMoE(encoder="identity", gates="state", max_steps=800)
+    model.fit(train.observations, train.regimes, train.inputs)
+    between = ~np.tile(np.eye(4, dtype=bool), 2)
+    true, found = process.local_graphs(test.latents), model.local_graphs(test.observations, test.inputs)
+    assert metrics.graph_scores(true[..., between], found[..., between]).f1 > 0.85  # A fixed graph has 0.4.
+    scores = model.history_.groupby("phase")["score"].min()
+    assert scores["settle"] < scores["polish"]
+
+
+def test_the_posters_model_unmixes_the_latents():
+    train, test = (WindowProcess(4, 3).pure(size, seed=size) for size in (3000, 300))
+    model = MechanismMoE(4, encoder="vae", experts="independent", n_restarts=1, max_steps=300)
+    found = model.fit(train.observations, train.regimes).transform(test.observations)
+    assert metrics.pearson_mcc(test.latents.reshape(-1, 4), found.reshape(-1, 4)) > 0.95
 
 
 def test_position_and_angle_from_pictures():

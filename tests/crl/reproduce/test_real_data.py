@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from crl import MechanismMoE, ParameterVAE
-from crl.reproduce import gait, parameters, vehicles
+from crl.reproduce import gait, nctrl, parameters, vehicles
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +39,14 @@ def test_the_experts_know_a_new_performers_gait_better_than_the_baseline_on_reco
     assert figures["components, run"] == pytest.approx(0.892, abs=1e-3)
     assert figures["run"] > figures["components, run"]
     assert figures["walk"] < figures["components, walk"]
+
+
+@pytest.mark.parametrize("fit", [gait.fit_gait_baselines, vehicles.fit_vehicle_baselines])
+def test_the_baselines_give_correlations(fit, recordings, monkeypatch):
+    monkeypatch.setattr(nctrl, "_STEPS", 5)
+    figures = fit(0, recordings)
+    assert (np.abs(list(figures.values())) <= 1).all()
+    assert max(value for name, value in figures.items() if "least squares" in name) > 0.5
 
 
 def test_the_experts_follow_a_turn_better_than_the_baseline_on_record(recordings):

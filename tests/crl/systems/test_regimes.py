@@ -1,7 +1,16 @@
 import numpy as np
 import pytest
 
-from crl.systems import PATHS, CartPole, SparseProcess, WindowProcess, cart_pole, mixing_path
+from crl.systems import (
+    PATHS,
+    BalancedWindowProcess,
+    CartPole,
+    ContactProcess,
+    SparseProcess,
+    WindowProcess,
+    cart_pole,
+    mixing_path,
+)
 from crl.systems.latent import leak
 
 
@@ -41,6 +50,38 @@ def test_sparse_graphs_are_the_dependencies(seed):
         first, second = process._drives(older, newer, np.eye(5)[[regime] * 16])
         np.testing.assert_array_equal((first + second).T != 0, graph)
     assert process.pure(5).latents[:, 50:].std((0, 1)).min() > 0.5  # The oscillations last.
+
+
+def test_balanced_histories_are_standardised_at_every_step():
+    process, path = BalancedWindowProcess(), mixing_path("linear", 4)
+    history = process.along(path, 7).latents[:, :, :2]
+    np.testing.assert_allclose(history.mean(0), 0, atol=1e-6)
+    np.testing.assert_allclose(history.std(0), 1, atol=1e-6)
+    np.testing.assert_array_equal(process.along(path).latents, WindowProcess().along(path).latents)
+
+
+@pytest.mark.parametrize("regime", range(3))
+def test_the_contacts_graphs_are_the_derivatives(regime):
+    process = ContactProcess(seed=regime)
+    z = process.pure(1).latents[:1].astype(float)
+    history, weights = np.c_[z[0, 1:-1], z[0, :-2]], np.eye(3)[regime]
+
+    def step(history):
+        return process._step(history[:, 4:], history[:, :4], weights)
+
+    changes = np.stack([step(history + 1e-7 * nudge) - step(history) for nudge in np.eye(8)], -1)
+    graphs = process.local_graphs(z)[0, :, regime]
+    np.testing.assert_array_equal(np.abs(changes) > 1e-10, graphs)
+    np.testing.assert_array_equal(graphs.any(0), process.graphs[regime])
+    np.testing.assert_array_equal(graphs.all(0), np.tile(np.eye(4), 2))
+
+
+def test_the_shaker_drives_the_next_frame():
+    process = ContactProcess(noise=0.02)
+    sample = process.along(np.tile([0.5, 0.2, 0.3], (5000, 1)))
+    z, shakes = sample.latents[0], sample.inputs[0]
+    jolts = z[2:] - process._step(z[:-2], z[1:-1], np.array([0.5, 0.2, 0.3])) - shakes[1:-1]
+    np.testing.assert_allclose(np.cov(jolts.T / 0.02), np.eye(4), atol=0.07)
 
 
 def test_impurity_is_a_mixture():
@@ -84,6 +125,8 @@ def test_the_pole_stays_up_and_the_frames_show_it():
         (lambda: mixing_path("spiral"), "Unknown path"),
         (lambda: mixing_path("linear", active=[0, 7]), "below 5"),
         (lambda: WindowProcess(mixing="cubic"), "mixing must be"),
+        (lambda: SparseProcess(noise=0), "noise must be a positive"),
+        (lambda: ContactProcess().local_graphs(np.zeros((9, 4))), r"\[sequence, time, 4\]"),
         (lambda: WindowProcess().along(np.eye(3)), r"\[time, 5\]"),
         (lambda: WindowProcess().along(2 * np.eye(5)), "sum to 1"),
         (lambda: SparseProcess().pure(1, impurity=2), "between 0 and 1"),

@@ -27,8 +27,8 @@ def parameters(decoder, recipe, steps):
     return ParameterVAE(2, decoder, lag=1, recipe=recipe, n_restarts=1, max_steps=steps)
 
 
-def mechanisms(encoder, steps):
-    return MechanismMoE(2, encoder=encoder, n_restarts=1, max_steps=steps)
+def mechanisms(encoder, steps, **settings):
+    return MechanismMoE(2, encoder=encoder, n_restarts=1, max_steps=steps, **settings)
 
 
 # A stage needs three steps: one to warm up, one to capture, and one that a frozen value would get wrong.
@@ -40,6 +40,10 @@ FITS = {
     "mlp": (parameters("mlp", "paper", 4), (X,)),
     "invertible": (mechanisms("invertible", 9), (X, REGIMES, DRIVES)),
     "vae": (mechanisms("vae", 9), (X, REGIMES)),
+    "state gates": (
+        mechanisms("identity", 9, experts="independent", gates="state", forbid=[(0, 1)], require=[(4, 0)]),
+        (X, REGIMES, DRIVES),
+    ),
     "convolutional": (mechanisms("convolutional", 3), (X.reshape(8, 12, 2, 2), REGIMES)),
 }
 
