@@ -29,7 +29,10 @@ def fit_contacts(seed: int, mixing: str, noise: str, gates: str) -> Figures:
     }
 
 
-_DATA = [("none", "none"), ("leaky", "none"), *(("none", noise) for noise in tasks.NOISES)]
-_CASES = [{"mixing": m, "noise": n, "gates": gates} for m, n in _DATA for gates in ("fixed", "state")]
+_CASES = [
+    {"mixing": "none", "noise": "none", "gates": "fixed"},
+    {"mixing": "leaky", "noise": "none", "gates": "state"},
+    *({"mixing": "none", "noise": noise, "gates": "state"} for noise in ("none", *tasks.NOISES)),
+]
 
 EXPERIMENTS = {"contacts": Experiment(fit_contacts, _CASES, 3)}
