@@ -4,8 +4,9 @@ import warnings
 from typing import Any
 
 import numpy as np
-from sklearn.decomposition import FastICA
+from sklearn.decomposition import PCA, FastICA
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.pipeline import make_pipeline
 
 from crl.mechanisms.front import Units
 from crl.mechanisms.mixing import moving_average
@@ -30,7 +31,7 @@ class LinearLatents:
         rows = np.random.default_rng(seed).permutation(sequences.rows)[:_MOST_FRAMES]
         # Gaussian components have no best rotation, and no weight depends on the rotation.
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            self._analysis = FastICA(count, whiten_solver="eigh", random_state=seed)
+            self._analysis = make_pipeline(PCA(count, random_state=seed), FastICA(random_state=seed))
             self._analysis.fit(self._units.remove(rows, "X"))
         self.regimes = np.repeat(numbers, sequences.lengths - _LAG)
         self.past, self.present = self._steps(sequences)

@@ -7,6 +7,7 @@ from crl import metrics
 from crl.reproduce import nctrl, tasks
 from crl.reproduce.least_squares import LeastSquares, LinearLatents
 from crl.reproduce.poster import farthest_apart
+from crl.systems import CartPole
 
 MAPS = np.array([[[0.8, 0], [0, -0.5]], [[-0.8, 0], [0, 0.5]]])
 
@@ -30,6 +31,13 @@ def test_least_squares_follows_a_linear_drift(latents):
     shares = np.linspace(0, 1, 1000)
     weights = LeastSquares(latents).mixing(record(shares, 99), active=["b", "a"])[61]
     assert np.abs(weights[:, 1] - shares).mean() < 0.07
+
+
+def test_the_components_of_pictures_with_a_still_background_follow_the_cart():
+    train = CartPole().pure(3)
+    latents = LinearLatents(train.observations, train.regimes, train.inputs, 2, 0)
+    found = latents.transform(train.observations)
+    assert np.abs(metrics.correlation_matrix(train.latents.reshape(-1, 2), found)[0]).max() > 0.5
 
 
 def test_nctrl_finds_regimes_without_labels_and_only_switches(latents, monkeypatch):
