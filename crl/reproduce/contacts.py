@@ -35,4 +35,4 @@ _CASES = [
     *({"mixing": "none", "noise": noise, "gates": "state"} for noise in ("none", *tasks.NOISES)),
 ]
 
-EXPERIMENTS = {"contacts": Experiment(fit_contacts, _CASES, 3)}
+EXPERIMENTS = {"contacts": Experiment(fit_contacts, _CASES, 1)}

@@ -118,6 +118,6 @@ EXPERIMENTS = {
     "sparse": Experiment(fit_sparse, [{}], 5),
     "cart-pole": Experiment(fit_cart_pole, [{}], 3, published=[({}, {"mcc": 0.97})]),
     "regime-noise": Experiment(
-        fit_noisy, [{"system": s, "noise": n} for s in ("sparse", "synthetic") for n in tasks.NOISES], 2
+        fit_noisy, [{"system": s, "noise": n} for s in ("sparse", "synthetic") for n in tasks.NOISES], 1
     ),
 }

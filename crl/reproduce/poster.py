@@ -68,4 +68,4 @@ def farthest_apart(means: Floats) -> list[int]:
 _CASES = [{"experts": "independent"}, {"experts": "shared"}]
 _PUBLISHED = {"mcc": 0.963, "centroid, chosen": 0.986, "sigma_min": 0.168}
 
-EXPERIMENTS = {"poster": Experiment(fit_poster, _CASES, 3, published=[(_CASES[0], _PUBLISHED)])}
+EXPERIMENTS = {"poster": Experiment(fit_poster, _CASES, 2, published=[(_CASES[0], _PUBLISHED)])}
