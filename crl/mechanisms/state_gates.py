@@ -17,11 +17,9 @@ _PRICE = 0.3  # Nats for each gate that is open in a step.
 
 
 class Reading(NamedTuple):
-    features: (
-        Tensor  # [regime, latent, feature, window]: the terms of the closed gates, and then the sources.
-    )
+    features: Tensor  # [regime, latent, feature, window]: the closed gates' terms, and then the sources.
     edges: Tensor  # Bool [regime, latent, source, window].
-    count: Tensor  # [regime, latent, window]: the gates that are open, and could have closed.
+    opened: Tensor  # [regime, latent, window]: the gates that are open, and could have closed.
     log_probability: Tensor  # [regime, latent, window]: that of the draw.
 
     def marginalise(self, nll: Tensor) -> Tensor:
@@ -32,7 +30,7 @@ class Reading(NamedTuple):
         contact's force is many times the noise, far beyond the reach of a linearisation.
         """
         costs, log_probability = (
-            part.unflatten(2, (DRAWS, -1)) for part in (nll + _PRICE * self.count, self.log_probability)
+            part.unflatten(2, (DRAWS, -1)) for part in (nll + _PRICE * self.opened, self.log_probability)
         )
         weights = (-costs).softmax(2).detach()
         score = (weights - 1 / DRAWS) * (log_probability - log_probability.detach())
@@ -83,7 +81,7 @@ class StateGates(nn.Module):
         return Reading(
             features=torch.cat([terms, graphs[..., None] * read], 2),
             edges=graphs[..., None] & (self.variables.T @ flags.to(sources) > 0),
-            count=(free & flags).sum(2),
+            opened=(free & flags).sum(2),
             log_probability=F.logsigmoid(torch.where(flags, logits, -logits)).sum(2),
         )
 

@@ -13,7 +13,11 @@ from crl.reproduce.runner import Experiment, Figures
 from crl.reproduce.tasks import Task
 
 _POOLED = "synthetic, 500 recordings"
-_NOISY = {"synthetic": tasks.windows, "sparse": tasks.sparse, "contacts": tasks.contacts}
+_NOISY: dict[str, Callable[..., Task]] = {
+    "synthetic": tasks.windows,
+    "sparse": tasks.sparse,
+    "contacts": tasks.contacts,
+}
 _TASKS: dict[str, Callable[..., Task]] = {
     **_NOISY,
     _POOLED: tasks.windows,

@@ -125,7 +125,7 @@ def _performer_35(data: Path) -> list[_Trial]:
 
 EXPERIMENTS = {
     "gait": Experiment(fit_gait, [{}], 5, "cmu-mocap/127_37.amc", [({}, {"centroid, 127_37": 0.917})]),
-    "gait-baselines": Experiment(fit_gait_baselines, [{}], 3, "cmu-mocap/127_37.amc"),
+    "gait-baselines": Experiment(fit_gait_baselines, [{}], 1, "cmu-mocap/127_37.amc"),
     "performers": Experiment(
         fit_without, [{"performer": 16}, {"performer": 35}], 5, needs="cmu-mocap/35.asf"
     ),

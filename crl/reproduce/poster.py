@@ -38,9 +38,11 @@ def fit_poster(seed: int, experts: str) -> Figures:
         return float(np.mean(scores))
 
     assert chosen.active is not None
-    centroids = find_centroids(last_latents[chosen.active])
+    centroids = find_centroids(list(last_latents[chosen.active].astype(float)))
     ceiling = [
-        metrics.mixing_correlation(true, by_centroid_window(x.latents[:, :, -1], centroids, _WINDOW)[0])
+        metrics.mixing_correlation(
+            true, by_centroid_window(x.latents[:, :, -1].astype(float), centroids, _WINDOW)[0]
+        )
         for x, true in chosen.recordings(_RECORDINGS, _LINEAR)
     ]
     found = model.transform(last_frames[chosen.active]).mean(1)

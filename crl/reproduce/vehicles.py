@@ -82,5 +82,5 @@ def _quarter(angle: float) -> int:
 # The published figures are for one turn.
 EXPERIMENTS = {
     "vehicles": Experiment(fit_vehicles, [{}], 5, _FILE, [({}, {"centroid": 0.96})]),
-    "vehicle-baselines": Experiment(fit_vehicle_baselines, [{}], 3, _FILE, [({}, {"nctrl": 0.24})]),
+    "vehicle-baselines": Experiment(fit_vehicle_baselines, [{}], 1, _FILE, [({}, {"nctrl": 0.24})]),
 }

@@ -58,6 +58,9 @@ def test_a_stored_model_is_saved_again_whole_under_the_same_keys(kind, tmp_path)
     crl.load(stored).save(tmp_path / "again")
     (old_kind, old), (new_kind, new) = archive.read(stored), archive.read(tmp_path / "again")
     assert new.pop("held_out_loss", None) is None
+    if kind == "mixing":
+        assert new.pop("kinked") is False
+        assert new.pop("design") == {"independent": False, "by_state": False, "rules": None}
     assert (new_kind, new.pop("settings")) == (old_kind, old.pop("settings"))
     assert archive.fingerprint(new) == archive.fingerprint(old)
 
