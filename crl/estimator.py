@@ -19,6 +19,7 @@ from crl.storage.encoding import Tree
 from crl.training import check_device, isolated
 from crl.training.job import Job, start_job
 from crl.validation import check_integer
+from crl.validation.edges import Edges, edge_pairs
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -30,13 +31,20 @@ class Estimator(BaseEstimator, ABC):
     """
 
     _KIND: ClassVar[str]  # What its archives say that they hold.
+    # The settings that format 1 lacks, at the values that its fits had. At these, a checkpoint omits them.
+    _ADDED_SETTINGS: ClassVar[Tree]
 
     seed: int
     n_restarts: int
     max_steps: int
     verbose: bool
     device: str
+    forbid: Edges
+    require: Edges
     history_: pd.DataFrame
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(self._ADDED_SETTINGS | state)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the fitted model to one file, which `crl.load` opens."""
@@ -65,10 +73,14 @@ class Estimator(BaseEstimator, ABC):
     @classmethod
     def _from_tree(cls, tree: Tree) -> Self:
         model = cls(**tree["settings"])
+        model.set_params(**model._edges_to_tree())  # JSON has turned the pairs into lists.
         with isolated(0):  # A new network draws its weights.
             model._fit_from_tree(tree)
         model.history_ = pd.DataFrame(tree["history"])
         return model
+
+    def _edges_to_tree(self) -> Tree:
+        return {name: edge_pairs(getattr(self, name), name) or () for name in ("forbid", "require")}
 
     def _check_shared_settings(self) -> None:
         check_integer("n_restarts", self.n_restarts, minimum=1)
@@ -85,7 +97,8 @@ class Estimator(BaseEstimator, ABC):
         distributed: bool,
     ) -> Iterator[Job]:
         """Seeds the fit, on its device. A checkpoint serves only the same `data` and settings."""
-        problem = [self._settings_to_tree(), data]
+        usual = self._ADDED_SETTINGS.items()
+        problem = [dict(item for item in self._settings_to_tree().items() if item not in usual), data]
         with (
             isolated(self.seed, check_device(self.device)),
             start_job(problem, expected_steps, self.verbose, checkpoint, distributed) as job,

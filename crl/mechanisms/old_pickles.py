@@ -7,6 +7,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+from crl.mechanisms.design import Design
+
 _CLASSES = {
     "crl.mechanisms.diagnosis:Usual": "crl.mechanisms.outliers:NormalRange",
     "crl.mechanisms.experts:Reader": "crl.mechanisms.experts:EdgeGates",
@@ -28,4 +30,10 @@ def renamed_classes(module: str) -> Callable[[str], type]:
 
 
 def rename_attributes(state: dict[str, Any]) -> dict[str, Any]:
-    return {_ATTRIBUTES.get(name, name): value for name, value in state.items()}
+    return {"_design": Design()} | {_ATTRIBUTES.get(name, name): value for name, value in state.items()}
+
+
+def add_absent(module: object, name: str) -> None:
+    """Sets an optional part to None, if the pickle is older than that part."""
+    if not hasattr(module, name):
+        setattr(module, name, None)

@@ -32,7 +32,7 @@ from crl.validation import (
     check_integer,
     check_trajectories,
 )
-from crl.validation.edges import check_names, column_names, edge_pairs
+from crl.validation.edges import Edges, check_names, column_names
 
 _LAYOUT = "[trajectory, time, variable] or [trajectory, time, object, feature]"
 _LEAST_RECORDINGS = 4
@@ -87,8 +87,7 @@ class ParameterVAE(Estimator):
     """
 
     _KIND = "ParameterVAE"
-    # They are saved only where they differ from these, so that a checkpoint of format 1 is still recognised.
-    _ADDED_SETTINGS: ClassVar[Tree] = {"encoder": "auto", "normalize": "all", "forbid": [], "require": []}
+    _ADDED_SETTINGS: ClassVar[Tree] = {"encoder": "auto", "normalize": "all", "forbid": (), "require": ()}
 
     def __init__(
         self,
@@ -100,8 +99,8 @@ class ParameterVAE(Estimator):
         recipe: str = "default",
         encoder: str = "auto",
         normalize: str = "all",
-        forbid: Sequence[tuple[str | int, str | int]] = (),
-        require: Sequence[tuple[str | int, str | int]] = (),
+        forbid: Edges = (),
+        require: Edges = (),
         n_restarts: int = 2,
         max_steps: int = 3000,
         kl_weight: float = 1e-6,
@@ -124,9 +123,6 @@ class ParameterVAE(Estimator):
         self.logit_weight = logit_weight
         self.verbose = verbose
         self.device = device
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(self._ADDED_SETTINGS | state)
 
     def fit(
         self,
@@ -255,12 +251,6 @@ class ParameterVAE(Estimator):
         return self._diagnosis
 
     def _settings_to_tree(self) -> Tree:
-        added = {
-            "encoder": self.encoder,
-            "normalize": self.normalize,
-            "forbid": edge_pairs(self.forbid, "forbid"),
-            "require": edge_pairs(self.require, "require"),
-        }
         return {
             "decoder": self.decoder,
             "kl_weight": self.kl_weight,
@@ -271,7 +261,9 @@ class ParameterVAE(Estimator):
             "n_restarts": self.n_restarts,
             "recipe": self.recipe,
             "seed": self.seed,
-            **{name: value for name, value in added.items() if value != self._ADDED_SETTINGS[name]},
+            "encoder": self.encoder,
+            "normalize": self.normalize,
+            **self._edges_to_tree(),
         }
 
     def _fit_to_tree(self) -> Tree:
@@ -308,10 +300,7 @@ class ParameterVAE(Estimator):
             if not isinstance(weight := getattr(self, name), Real) or not 0 <= float(weight) < math.inf:
                 raise ValueError(f"{name} must be a finite number, 0 or more, got {weight!r}.")
         architecture = Architecture.from_settings(self.recipe, self.encoder, self.decoder, self.normalize)
-        if (
-            edge_pairs(self.forbid, "forbid") + edge_pairs(self.require, "require")
-            and not architecture.takes_rules
-        ):
+        if any(self._edges_to_tree().values()) and not architecture.takes_rules:
             raise ValueError(
                 'forbid and require need a decoder whose edges are direct: "vcd", or "spartan" in the '
                 f"default recipe. These settings have decoder={self.decoder!r} and recipe={self.recipe!r}."

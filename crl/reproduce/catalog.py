@@ -1,11 +1,14 @@
 """Every experiment, by the name that `crl reproduce` takes."""
 
-from crl.reproduce import gait, mechanisms, paper, parameters, vehicles
+from crl.reproduce import baselines, contacts, gait, mechanisms, paper, parameters, poster, vehicles
 
 EXPERIMENTS = (
     parameters.EXPERIMENTS
     | paper.EXPERIMENTS
     | mechanisms.EXPERIMENTS
+    | poster.EXPERIMENTS
+    | contacts.EXPERIMENTS
+    | baselines.EXPERIMENTS
     | gait.EXPERIMENTS
     | vehicles.EXPERIMENTS
 )

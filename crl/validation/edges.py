@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+Edges = Sequence[tuple[str | int, str | int]]  # Pairs of a source and a target, by name or by index.
+
 _MOST_SHOWN = 40
 
 

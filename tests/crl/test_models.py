@@ -55,13 +55,15 @@ def test_a_run_of_each_version_still_gives_its_table(version, kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["parameters", "mixing"])
-def test_a_stored_model_is_saved_again_whole_under_the_same_keys(kind, tmp_path):
-    stored = SAMPLES / "version-1" / kind / "model.safetensors"
+@pytest.mark.parametrize("version", range(1, archive.VERSION + 1))
+def test_a_stored_model_is_saved_again_whole_under_the_same_keys(version, kind, tmp_path):
+    stored = SAMPLES / f"version-{version}" / kind / "model.safetensors"
     crl.load(stored).save(tmp_path / "again")
     (old_kind, old), (new_kind, new) = archive.read(stored), archive.read(tmp_path / "again")
-    assert new.pop("held_out_loss", None) is None
-    assert (new_kind, new.pop("settings")) == (old_kind, old.pop("settings"))
-    assert archive.fingerprint(new) == archive.fingerprint(old)
+    assert old.pop("settings").items() <= new.pop("settings").items()
+    assert (new_kind, new.keys()) == (old_kind, old.keys())
+    for key in old:
+        assert archive.fingerprint(new[key]) == archive.fingerprint(old[key]), key
 
 
 def test_newer_foreign_and_absent_files(tmp_path):
