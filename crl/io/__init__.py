@@ -1,12 +1,14 @@
 """Readers of recordings.
 
-A reading has three stages, and imports run from the last to the first:
+A reading has four stages, and imports run from the last to the first:
 
 1. `files` finds the files, and `formats` turns each one's bytes into a `Table` of uninterpreted cells.
-2. `keys` and `planning` give each column a role, and `subjects` checks the trials. The result is a `Plan`.
-3. `trials`, `sampling` and `constants` follow the plan, and make the recordings of a `Dataset`.
+2. `wide` gives the table a row for each frame. `clocks`, `keys` and `planning` give each column a role, and
+   `subjects` checks the trials. The result is a `Plan`.
+3. `trials` follows the plan, and hands on the recorded values and times, with NaN for what is missing.
+4. `sampling` and `rates` resample them, for a model that needs even steps.
 
-`reading` runs the stages. Each counts what it leaves out in `notes`, and `summary` alone words that.
+`building` runs the stages. Each counts what it leaves out in `notes`, and `summary` alone words that.
 """
 
 from crl.io.dataset import Dataset

@@ -38,8 +38,8 @@ def find_residues(
     faint[count:] = False  # A drive is named as one, and may well be noise.
     for n in np.flatnonzero(faint):
         # For white noise, the mean square of a step is twice the variance.
-        steps = sum(np.sum(np.diff(piece.values[:, n]) ** 2) for piece in pieces)
-        faint[n] = steps > sum(len(piece.values) * piece.values[:, n].var() for piece in pieces)
+        steps = sum(np.nansum(np.diff(piece.values[:, n]) ** 2) for piece in pieces)
+        faint[n] = steps > sum(len(x) * x.var() for piece in pieces if len(x := _known(piece, n)))
     if names := [layout.columns[n] for n in np.flatnonzero(faint)]:
         raise ValueError(
             f"The changes in {listed(names, 8)} are irregular, and 1e12 times smaller than in the other "
@@ -51,6 +51,15 @@ def find_residues(
 
 def _changes(pieces: Sequence[Piece], layout: Layout) -> Floats:
     count = len(layout.columns)
-    high, low = (np.array([extreme(piece.values, 0) for piece in pieces]) for extreme in (np.max, np.min))
-    change = np.concatenate([(high - low).max(0)[:count], (high.max(0) - low.min(0))[count:]])
-    return np.where(change > _OWN_ROUNDING * np.abs(high).max(0), change, 0)
+    high, low = (
+        np.array([extreme(piece.values, 0) for piece in pieces])
+        for extreme in (np.fmax.reduce, np.fmin.reduce)
+    )
+    change = np.concatenate(
+        [np.fmax.reduce(high - low)[:count], (np.fmax.reduce(high) - np.fmin.reduce(low))[count:]]
+    )
+    return np.where(change > _OWN_ROUNDING * np.fmax.reduce(np.abs(high)), change, 0)
+
+
+def _known(piece: Piece, column: int) -> Floats:
+    return piece.values[~np.isnan(piece.values[:, column]), column]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +17,24 @@ from crl.validation import Floats
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Recordings at one rate, with the same columns. Print it to see what was read.
+    """Recordings with the same columns. Print it to see what was read.
+
+    They have one rate and no missing value, unless they were read with ``resample=False``.
 
     Attributes
     ----------
     X : list of arrays, ``[time, column]`` or ``[time, object, feature]``
         A recording gives several where it was split at a gap or cut into windows.
     inputs : list of arrays, ``[time, input]``, or None
+    times : list of arrays, ``[time]``
+        In seconds, or in rows if the files state no rate.
     groups : list of str
         The recording that each comes from.
     columns : tuple of str
     rate : float or None
         Frames a second, if the files say.
+    labels : DataFrame
+        The labels and the covariates, with a row for each recording.
     notes : list of str
         What was repaired, left out or found suspect.
     plan : Plan
@@ -38,6 +45,7 @@ class Dataset:
     _notes: list[Note]
     _pieces: list[Piece]
     _files: dict[str, Path | None]  # Of each recording.
+    _labels: dict[str, dict[str, str | float]]  # Each column's cell for each recording.
 
     @property
     def notes(self) -> list[str]:
@@ -50,18 +58,25 @@ class Dataset:
     @property
     def X(self) -> list[Floats]:
         objects = len(self._layout.objects)
-        parts = (values[:, : len(self.columns)] for _, values in self._windows())
+        parts = (piece.values[rows, : len(self.columns)] for piece, rows in self._windows())
         return [x.reshape(len(x), objects, -1) if objects else x for x in parts]
 
     @property
     def inputs(self) -> list[Floats] | None:
-        return (
-            [values[:, len(self.columns) :] for _, values in self._windows()] if self._layout.inputs else None
-        )
+        parts = [piece.values[rows, len(self.columns) :] for piece, rows in self._windows()]
+        return parts if self._layout.inputs else None
+
+    @property
+    def times(self) -> list[Floats]:
+        return [piece.times[rows] for piece, rows in self._windows()]
 
     @property
     def groups(self) -> list[str]:
-        return [name for name, _ in self._windows()]
+        return [piece.recording for piece, _ in self._windows()]
+
+    @property
+    def labels(self) -> pd.DataFrame:
+        return pd.DataFrame(self._labels, pd.Index(list(self._files), name="recording"))
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -73,9 +88,14 @@ class Dataset:
 
     def statistics(self) -> pd.DataFrame:
         """Each column's lowest value, mean, highest value and spread, to hold against what you expect."""
-        rows = np.concatenate([piece.values for piece in self._pieces])
-        figures = {"lowest": rows.min(0), "mean": rows.mean(0), "highest": rows.max(0), "spread": rows.std(0)}
-        return pd.DataFrame(figures, [*self.columns, *self._layout.inputs])
+        rows = pd.DataFrame(np.concatenate([piece.values for piece in self._pieces]), copy=False)
+        figures = {
+            "lowest": rows.min(),
+            "mean": rows.mean(),
+            "highest": rows.max(),
+            "spread": rows.std(ddof=0),
+        }
+        return pd.DataFrame(figures).set_axis([*self.columns, *self._layout.inputs])
 
     def explain(self) -> str:
         """The plan in words, as `crl inspect` prints it."""
@@ -85,9 +105,9 @@ class Dataset:
         lines = summary.overview(self.plan, self._pieces)
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 
-    def _windows(self) -> Iterator[tuple[str, Floats]]:
+    def _windows(self) -> Iterator[tuple[Piece, slice]]:
         """The last window of a piece takes in what is left over."""
         size = self._layout.window
         for piece in self._pieces:
             cuts = range(size, len(piece.values) - size + 1, size) if size else []
-            yield from ((piece.recording, part) for part in np.split(piece.values, cuts))
+            yield from ((piece, slice(*ends)) for ends in pairwise([0, *cuts, len(piece.values)]))

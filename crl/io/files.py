@@ -68,9 +68,11 @@ def _stem(path: Path) -> str:
 
 
 def _is_wanted(path: Path, notes: Notes) -> bool:
-    if _extension(path) == ".asf" or path.name.startswith("."):  # A skeleton is read with its motions.
+    if _extension(path) == ".asf":  # A skeleton is read with its motions.
         return False
-    if path.is_dir():
+    if path.name.startswith("."):
+        notes.add(Kind.HIDDEN_FILES, path.name)
+    elif path.is_dir():
         notes.add(Kind.SUBFOLDERS, path.name)
     elif path.name.lower().endswith(_BACKUPS) or path.name.startswith("~$"):
         notes.add(Kind.BACKUPS, path.name)

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from functools import lru_cache
 
 
@@ -22,3 +23,11 @@ def natural_order(name: str) -> list[tuple[int, str]]:
 
 def listed(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def matching(patterns: Sequence[str], names: Sequence[str]) -> list[str]:
+    """The names that equal a pattern, or fit one with a *."""
+    folded = list(map(fold, patterns))
+    return [
+        name for name in names if any(fold(name) == each or fnmatchcase(fold(name), each) for each in folded)
+    ]

@@ -16,6 +16,11 @@ class Kind(StrEnum):
     UNUSED_SHEETS = "unused_sheets"
     UNUSED_ARRAYS = "unused_arrays"
     PYTHON_OBJECTS = "python_objects"
+    HIDDEN_FILES = "hidden_files"
+    HEADERS = "headers"
+    TITLES = "titles"
+    COMMENTS = "comments"
+    EMPTY_ROWS = "empty_rows"
     FOOTER = "footer"
     ROWS_WITHOUT_TIME = "rows_without_time"
     REPEATED_ROWS = "repeated_rows"
@@ -28,6 +33,23 @@ class Kind(StrEnum):
     UNEVEN_TIMES = "uneven_times"
     UPSAMPLED = "upsampled"
     SHORT_PIECES = "short_pieces"
+    ROWS_IN_GAPS = "rows_in_gaps"
+    LAST_ROWS = "last_rows"
+    SHARED_STAMPS = "shared_stamps"
+    WRAPPED_ANGLES = "wrapped_angles"
+    BROKEN_TRACKS = "broken_tracks"
+
+
+# Every row of a file is of one of these kinds, or else reaches the model.
+SKIPPED_LINES = (Kind.HEADERS, Kind.TITLES, Kind.COMMENTS, Kind.EMPTY_ROWS, Kind.FOOTER)
+UNUSED_ROWS = (
+    Kind.ROWS_WITHOUT_TIME,
+    Kind.REPEATED_ROWS,
+    Kind.INCOMPLETE_ENDS,
+    Kind.ROWS_IN_GAPS,
+    Kind.SHORT_PIECES,
+    Kind.LAST_ROWS,
+)
 
 
 class Note(NamedTuple):
@@ -39,7 +61,8 @@ class Note(NamedTuple):
 
 class Notes(list[Note]):
     def add(self, kind: Kind, subject: str, amount: int = 1, **details: Any) -> None:
-        self.append(Note(kind, subject, amount, details))
+        if amount:
+            self.append(Note(kind, subject, int(amount), details))
 
 
 def totals(notes: Iterable[Note]) -> dict[Kind, int]:

@@ -1,115 +1,128 @@
 """Reads cells as numbers, in the spellings of any country."""
 
 import re
-from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from crl.io.cells import MISSING, Text, is_text, matches
+from crl.io.plan import Layout
 from crl.io.table import Table
 from crl.validation import Floats
 
-MISSING = {
-    "",
-    "-",
-    "--",
-    "–",
-    "—",
-    "?",
-    ".",
-    "na",
-    "n/a",
-    "n.a.",
-    "#n/a",
-    "<na>",
-    "nan",
-    "nat",
-    "null",
-    "none",
+_LARGEST, _OVERLOAD, _SURVEYED_ROWS = 1e100, 1e300, 10_000
+_SPACE, _EXPONENT = "[ \u00a0\u202f\u2009'’]", r"(?:[eE][-+]?\d+|[dD][-+]\d+)?"
+_DIGITS = rf"(?:\d{{1,3}}(?:{_SPACE}\d{{3}})+(?:[.,]\d*)?|\d[\d.,]*|[.,]\d+){_EXPONENT}"
+_UNIT = r"(?:[^\d\s.,:;_/()+|=\-][^\d\s,;:|]{0,6}[23]?)?"
+NUMBER = (
+    rf"^(?P<sign>[-+−–(]?)(?P<currency>[$€£¥]?) ?(?P<inner>[-+−–]?)(?P<digits>{_DIGITS})(?P<end>[-)]?)"
+    rf"{_SPACE}?(?P<unit>{_UNIT})$"
+)
+# A number with each decimal mark. 1,234 and 1.234 are both.
+_WITH = {
+    ".": rf"^[-+]?(\d*|[1-9]\d{{0,2}}(,\d{{2,3}})*,\d{{3}})(\.\d*)?{_EXPONENT}$",
+    ",": rf"^[-+]?(\d*|[1-9]\d{{0,2}}(\.\d{{3}})+)(,\d*)?{_EXPONENT}$",
 }
-_LARGEST = 1e100
-_SPELLINGS = str.maketrans("−–", "--", " \u00a0\u202f\u2009'’")
-_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
-_GROUPED = {
-    ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?"),
-    ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
-}
+_UNCLEAR = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
-def is_missing(cell: Any) -> bool:
-    return cell is None or str(cell).strip().casefold() in MISSING
+def unit_in(cell: str) -> str:
+    """What is written beside the number, as in 12 mm or $5."""
+    return (found["currency"] or found["unit"]) if (found := re.match(NUMBER, cell)) else ""
 
 
-def is_number(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return _NUMBER.fullmatch(cell.translate(_SPELLINGS)) is not None
-    return isinstance(cell, int | float)
-
-
-def decimal_mark(cells: Iterable[Any]) -> str | None:
-    """The mark that the first telling cell shows. 1,234 and 1.234 tell nothing."""
-    for cell in cells:
-        if isinstance(cell, str) and ("," in cell or "." in cell) and is_number(cell):
-            text = cell.translate(_SPELLINGS)
-            last = max(".,", key=text.rfind)
-            other = "," if last == "." else "."
-            if text.count(last) == 1 and not _GROUPED[other].fullmatch(text):
-                return last
-            if text.count(last) > 1 and _GROUPED[other].fullmatch(text):
-                return other
-    return None
-
-
-def read_numbers(table: Table, column: int, decimal: str | None) -> Floats | None:
+def read_numbers(table: Table, column: int, layout: Layout) -> Floats | None:
     """NaN marks a missing value. Returns None for a column of text."""
     cells = table.columns[column]
-    if cells.dtype.kind not in "biufOUS":
-        return None
-    values = cells.astype(np.float64) if cells.dtype.kind in "biuf" else _parse(table, column, decimal)
+    if is_text(cells):
+        values = _parse(table, column, layout)
+    else:
+        values = cells.astype(np.float64) if cells.dtype.kind in "biuf" else None
     if values is not None and (huge := np.abs(values) > _LARGEST).any():
-        if np.isfinite(values[huge]).any():
-            row = int(np.argmax(huge & np.isfinite(values)))
+        if (wrong := huge & (np.abs(values) < _OVERLOAD)).any():
+            row = int(wrong.argmax())
             raise table.error(row, f"{values[row]:g} in {table.names[column]!r} is too large. Rescale it.")
         values[huge] = np.nan
     return values
 
 
-def _parse(table: Table, column: int, decimal: str | None) -> Floats | None:
-    cells, name = table.columns[column].tolist(), table.names[column]
-    mark = decimal or decimal_mark(cells) or table.decimal
-    if mark != "," and not any(isinstance(cell, str) and "_" in cell for cell in cells):
-        try:
-            return np.array(cells, np.float64)
-        except (TypeError, ValueError):
-            pass
-    values, bad = np.full(len(cells), np.nan), []
-    for row, cell in enumerate(cells):
-        if not isinstance(cell, str) and is_number(cell):
-            values[row] = cell
-        elif is_number(cell):
-            if mark is None and "," in cell:
-                raise table.error(
-                    row, f"is the comma in {cell!r} a decimal mark? Say so with --decimal , or --decimal ."
-                )
-            try:
-                values[row] = _to_float(cell.translate(_SPELLINGS), mark or ".")
-            except ValueError:
-                bad.append(row)
-        elif not is_missing(cell) and str(cell).lstrip("+-").casefold() not in ("inf", "infinity"):
-            bad.append(row)
-    # Numbers with a unit or a stray mark are still meant as numbers, and must not vanish as text.
-    meant = bad and re.fullmatch(r"\W?[-+]?\d+([.,]\d+)? ?[^\d\s_]{0,5}", str(cells[bad[0]]))
-    if bad and (meant or np.isfinite(values).sum() >= len(bad)):
+def _parse(table: Table, column: int, layout: Layout) -> Floats | None:
+    text = table.columns[column]
+    with suppress(pa.ArrowInvalid):
+        values = np.asarray(pc.cast(text, pa.float64())).copy()
+        if _decimal_mark(table, column, text, layout) != ",":
+            return values
+    absent = matches(text, MISSING)
+    if layout.missing_words:
+        absent = absent | np.asarray(pc.is_in(pc.utf8_lower(text), pa.array(layout.missing_words)))
+    parts = pc.extract_regex(text, NUMBER)
+    digits = _digits(parts)
+    point, comma = (matches(digits, _WITH[mark]) for mark in ".,")
+    good = (point | comma) & matches(digits, r"\d") & ~absent
+    units = pc.binary_join_element_wise(*(_part(parts, name) for name in ("currency", "unit")), "")
+    with_unit = good & matches(units, ".")
+    if len(pc.unique(units.filter(good))) > 1:
+        good &= ~with_unit
+    if (bad := ~good & ~absent).any():
+        # Numbers with a stray unit, or among many words, are still meant as numbers and must not vanish.
+        numbers = len(pc.unique(digits.filter(good | with_unit)))
+        if good.sum() < bad.sum() and numbers <= max(5, len(pc.unique(text.filter(bad & ~with_unit)))):
+            return None
+        row = int(bad.argmax())
+        cell = text[row].as_py()[:40]
         raise table.error(
-            bad[0],
-            f"{str(cells[bad[0]])[:40]!r} in {name!r} is not a number like the others. Correct it, empty the "
-            "cell, or choose other columns with --columns.",
+            row,
+            f"{cell!r} in {table.names[column]!r} is not a number like the others. Correct it, name it with "
+            "--missing if it stands for no value, or leave the column out with --ignore.",
         )
-    return None if bad else values
+    by_comma = comma & (~point | (_decimal_mark(table, column, digits, layout) == ","))
+    digits = pc.if_else(
+        by_comma,
+        pc.replace_substring(pc.replace_substring(digits, ".", ""), ",", "."),
+        pc.replace_substring(digits, ",", ""),
+    )
+    values = np.asarray(pc.cast(pc.if_else(good, digits, "nan"), pa.float64())).copy()
+    signs = pc.binary_join_element_wise(*(_part(parts, name) for name in ("sign", "inner", "end")), "")
+    return np.negative(values, out=values, where=matches(signs, r"[-−–]|\(\)"))
 
 
-def _to_float(text: str, mark: str) -> float:
-    other = "," if mark == "." else "."
-    if other in text and not _GROUPED[mark].fullmatch(text):
-        raise ValueError(text)
-    return float(text.replace(other, "").replace(mark, "."))
+def _part(parts: Text, name: str) -> Text:
+    return pc.fill_null(pc.struct_field(parts, name), "")
+
+
+def _digits(parts: Text) -> Text:
+    digits = pc.replace_substring_regex(_part(parts, "digits"), _SPACE, "")
+    return pc.replace_substring_regex(digits, "[dD]", "e")
+
+
+def _decimal_mark(table: Table, column: int, digits: Text, layout: Layout) -> str | None:
+    """An option decides, then the column's other cells, and then the table's. None if no cell needs one."""
+    if layout.decimal:
+        return layout.decimal
+    if (shown := _marks_in(digits[:100])) == {"."} or not (unclear := matches(digits, _UNCLEAR)).any():
+        return "." if shown == {"."} else None
+    shown = _marks_in(digits)
+    for other in filter(is_text, table.columns):
+        shown = shown or _marks_in(_digits(pc.extract_regex(other[:_SURVEYED_ROWS], NUMBER)))
+    if len(shown) == 1:
+        return shown.pop()
+    row = int(unclear.argmax())
+    cell = table.columns[column][row].as_py()
+    mark, semicolons = "," if "," in cell else ".", table.shape.separator == ";"
+    # Semicolons are the separator of countries with decimal commas. 998 beside 1.002 suggests one too.
+    if not shown and (
+        semicolons if mark == "," else not semicolons and not matches(digits, r"^-?\d+$").any()
+    ):
+        return mark
+    raise table.error(
+        row,
+        f"is the {'comma' if mark == ',' else 'point'} in {cell!r} a decimal mark? Say so with --decimal , or "
+        "--decimal .",
+    )
+
+
+def _marks_in(digits: Text) -> set[str]:
+    point, comma = (matches(digits, _WITH[mark]) for mark in ".,")
+    return {mark for mark, shows in ((".", point & ~comma), (",", comma & ~point)) if shows.any()}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import chain
 from typing import NamedTuple
 
 from crl.io.notes import Kind
@@ -15,6 +16,8 @@ class Role(StrEnum):
     TRIAL = "trial"
     VALUE = "value"
     INPUT = "input"
+    LABEL = "label"  # Text that describes a whole recording.
+    COVARIATE = "covariate"  # A number that does.
     IGNORED = "ignored"
 
 
@@ -32,12 +35,23 @@ class Reason(StrEnum):
     NO_NUMBERS = "no_numbers"
     CONSTANT = "constant"
     NOT_CHOSEN = "not_chosen"
+    CONFIDENCE = "confidence"
+    MARGIN = "margin"
+    SHARED = "shared"
 
 
 class Column(NamedTuple):
     name: str
     role: Role
     reason: Reason
+
+
+class Shape(NamedTuple):
+    """How one table was laid out. `header` and `arrangement` are spelt as their options are."""
+
+    header: str | None = None  # None for a format that has no lines.
+    separator: str | None = None
+    arrangement: str = "long"
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,22 @@ class Layout:
     timed: bool = True  # False if no file says how far apart its rows are. A row then counts as a second.
     missing: tuple[float, ...] | None = None
     clock: str | None = None
+    missing_words: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    units: tuple[tuple[str, str], ...] = ()
+    header: str | None = None
+    separator: str | None = None
+    sheet: str | None = None
+    arrangement: str | None = None  # The option `layout`.
+    dates: str | None = None
+    empty_rows: str | None = None
+    resample: bool = True
+
+    @property
+    def modelled(self) -> tuple[str, ...]:
+        """The names or patterns of the values, the inputs and the objects' features."""
+        return (*self.columns, *self.inputs, *chain(*(members for _, members in self.objects)))
 
 
 @dataclass(frozen=True)
@@ -74,6 +104,11 @@ class Plan:
         The lowest and the highest rate in the files.
     counts : dict from kinds to int
         How much was left out, repaired or found suspect.
+    units : dict from columns to str
+    shapes : tuple of (header, separator, arrangement)
+        Each way in which a table was laid out.
+    rows_read, rows_used : int
+        Their difference is the sum of the counts of rows that were skipped or left out.
     """
 
     layout: Layout
@@ -81,6 +116,10 @@ class Plan:
     rate_reason: Reason | None = None
     recorded_rates: tuple[float, ...] = ()
     counts: dict[Kind, int] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)
+    shapes: tuple[Shape, ...] = ()
+    rows_read: int = 0
+    rows_used: int = 0
 
     def names(self, role: Role) -> list[str]:
         return [column.name for column in self.columns if column.role == role]

@@ -3,25 +3,26 @@
 import re
 from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import replace
-from fnmatch import fnmatchcase
+from dataclasses import fields, replace
 from itertools import chain
 
 import numpy as np
 import pandas as pd
 
+from crl.io.cells import is_text, read_labels
 from crl.io.dropouts import find_placeholders
 from crl.io.keys import Keys, find_keys
-from crl.io.names import fold, listed, natural_order
+from crl.io.names import fold, listed, matching, natural_order
 from crl.io.numbers import read_numbers
-from crl.io.plan import Column, Layout, Plan, Reason, Role
-from crl.io.subjects import check_that_trials_are_whole
+from crl.io.plan import Column, Layout, Plan, Reason, Role, Shape
+from crl.io.subjects import check_breaks, check_that_trials_are_whole
 from crl.io.table import Table
+from crl.io.times import unit_of
 from crl.validation import Floats
 
 _INPUT = re.compile(r"input ?\d*")
-# What describes the files and not the model, and so may differ from an earlier plan.
-_OPTIONS_OF_THE_FILES = ("time", "trial", "file_rate", "array", "decimal", "clock")
+# These describe the model. All other options describe the files, and so may differ from an earlier plan.
+_OPTIONS_OF_THE_MODEL = ("columns", "inputs", "objects", "rate", "window", "timed", "resample")
 
 
 class Planner:
@@ -29,36 +30,42 @@ class Planner:
 
     def __init__(self, asked: Layout, earlier: Plan | None) -> None:
         if earlier is not None:
-            own = {name: value for name in _OPTIONS_OF_THE_FILES if (value := getattr(asked, name))}
-            own |= {} if asked.missing is None else {"missing": asked.missing}  # It may be empty.
+            given = [each.name for each in fields(Layout) if getattr(asked, each.name) != each.default]
+            own = {name: getattr(asked, name) for name in given if name not in _OPTIONS_OF_THE_MODEL}
             asked = replace(earlier.layout, window=None, **own)
         self.asked, self.layout, self.earlier = asked, asked, earlier
         self.columns: dict[tuple[str, Role], Column] = {}
+        self.units = dict(earlier.units) if earlier else {}
+        self.shapes: dict[Shape, None] = {}
         self.first = ""  # The table that settled the layout.
         self.unmatched: dict[str, str] = {}  # Measurements that it lacks, each with a table that has it.
 
-    def plan(self, table: Table) -> Keys:
-        settles = self.earlier is None and not self.first
+    def plan(self, table: Table) -> tuple[Keys, list[int]]:
+        """Returns the table's keys, and the places of its labels and covariates."""
+        asked, settles = self.asked, self.earlier is None and not self.first
         if settles:
-            if self.asked.time is not None:
-                table.require(self.asked.time, "Check --time.")
-            for name in self.asked.trial:
-                table.require(name, "Check --trial.")
+            _check_names(table, asked)
         keys = find_keys(table, self.layout, self.earlier)
         # Without a trial column, no --trial can say that the table is one recording, so --columns does.
-        decided = self.layout.trial or (not keys.trial and (self.asked.columns or self.asked.objects))
+        decided = asked.trial or (not keys.trial and (asked.columns or asked.objects or asked.arrangement))
         if not decided and table.trials is None:
-            check_that_trials_are_whole(table, keys)
+            check_that_trials_are_whole(table, keys, asked)
+        check_breaks(table, keys, asked)
         if settles:
-            self.first, self.layout = table.source, _choose_columns(table, keys, self.asked)
-        for column in self._columns(table, keys):
+            self.first, self.layout = table.source, _choose_columns(table, keys, asked)
+        self.shapes[table.shape] = None
+        described = []
+        for n, column in self._columns(table, keys):
             self.columns.setdefault((column.name, column.role), column)
-        return keys
+            self._record_unit(table, n, column)
+            described += [n] * (column.role in (Role.LABEL, Role.COVARIATE))
+        return keys, described
 
     def snapshot(self) -> "Planner":
         """A copy to go back to if a file is skipped after all."""
         other = copy(self)
         other.columns, other.unmatched = dict(self.columns), dict(self.unmatched)
+        other.units, other.shapes = dict(self.units), dict(self.shapes)
         return other
 
     def check_that_tables_agree(self) -> None:
@@ -69,7 +76,8 @@ class Planner:
                 "all files have with --columns."
             )
 
-    def drop_constants(self, names: Iterable[str]) -> None:
+    def drop_constants(self, names: Iterable[str], covariates: Sequence[str]) -> None:
+        """`covariates` are those of them that differ between recordings."""
         constant = set(names)
         self.layout = replace(
             self.layout,
@@ -78,55 +86,115 @@ class Planner:
         )
         for key, column in self.columns.items():
             if column.name in constant and column.role in (Role.VALUE, Role.INPUT):
-                self.columns[key] = Column(column.name, Role.IGNORED, Reason.CONSTANT)
+                role = Role.COVARIATE if column.name in covariates else Role.IGNORED
+                self.columns[key] = Column(column.name, role, Reason.CONSTANT)
 
-    def _columns(self, table: Table, keys: Keys) -> Iterable[Column]:
+    def _columns(self, table: Table, keys: Keys) -> Iterable[tuple[int, Column]]:
         asked, layout = self.asked, self.layout
         chosen = bool(asked.columns or asked.objects)
         for_values = Reason.EARLIER_PLAN if self.earlier else Reason.OPTION if chosen else Reason.NUMBERS
         for_inputs = Reason.EARLIER_PLAN if self.earlier else Reason.OPTION if asked.inputs else Reason.NAME
         modelled = {table.find(name): Column(name, Role.VALUE, for_values) for name in layout.columns}
         modelled |= {table.find(name): Column(name, Role.INPUT, for_inputs) for name in layout.inputs}
+        labels, ignored = (matching(patterns, table.names) for patterns in (asked.labels, asked.ignore))
         for n, name in enumerate(table.names):
             if n in keys.columns:
-                yield keys.columns[n]
+                yield n, keys.columns[n]
             if n in modelled and (n not in keys.columns or modelled[n].role == Role.INPUT):
-                yield modelled[n]
-            elif n not in keys.columns:
-                yield Column(
-                    name, Role.IGNORED, Reason.NOT_CHOSEN if chosen else self._why_unused(table, keys, n)
+                yield n, modelled[n]
+            elif n in keys.columns:
+                continue
+            elif name in labels:
+                yield (
+                    n,
+                    Column(
+                        name,
+                        Role.LABEL if _numbers(table, n, layout) is None else Role.COVARIATE,
+                        Reason.OPTION,
+                    ),
                 )
+            elif chosen or name in ignored:
+                yield n, Column(name, Role.IGNORED, Reason.NOT_CHOSEN)
+            else:
+                yield n, Column(name, *self._why_unused(table, keys, n))
 
-    def _why_unused(self, table: Table, keys: Keys, column: int) -> Reason:
-        if (values := _numbers(table, column, self.layout)) is None:
-            return Reason.NO_NUMBERS
+    def _why_unused(self, table: Table, keys: Keys, column: int) -> tuple[Role, Reason]:
+        values = _numbers(table, column, self.layout)
+        if reason := _why_no_measurement(table, column, values):
+            labelled = is_text(table.columns[column]) and reason == Reason.NO_NUMBERS
+            codes, labels = read_labels(table.columns[column]) if labelled else (np.zeros(0), [])
+            return Role.LABEL if any(labels) and not _changes(codes, keys) else Role.IGNORED, reason
         if table.source == self.first:
-            return Reason.NOT_CHOSEN
-        trials = pd.Series(values).groupby(
-            keys.labels(table) or np.zeros(len(values)), sort=False, dropna=False
-        )
-        if (trials.max() > trials.min()).any():
+            return Role.IGNORED, Reason.NOT_CHOSEN
+        if _changes(np.asarray(values), keys):
             self.unmatched.setdefault(table.names[column], table.source)
-        return Reason.CONSTANT
+        return Role.COVARIATE, Reason.CONSTANT
+
+    def _record_unit(self, table: Table, place: int, column: Column) -> None:
+        if column.role == Role.IGNORED or not (unit := unit_of(table, place, self.asked)):
+            return
+        known = self.units.setdefault(column.name, unit)
+        given = matching([name for name, _ in self.asked.units], [column.name])
+        if column.role in (Role.VALUE, Role.INPUT) and not given and fold(known) != fold(unit):
+            raise ValueError(
+                f"{table.source} has {column.name!r} in {unit}, where the other recordings have it in {known}. "
+                "Convert it. If these are the same unit, name it with --unit."
+            )
+
+
+def _check_names(table: Table, asked: Layout) -> None:
+    options = {
+        "--time": [asked.time] if asked.time not in (None, "none") else [],
+        "--trial": asked.trial if table.shape.arrangement == "long" else (),
+        "--unit": [name for name, _ in asked.units],
+        "--labels": [name for name in asked.labels if not matching([name], table.names)],
+    }
+    for option, names in options.items():
+        for name in names:
+            table.require(str(name), f"Check {option}.")
+
+
+def _changes(values: np.ndarray, keys: Keys) -> bool:
+    """Within a trial."""
+    trials = pd.Series(values).groupby(keys.trials.codes, sort=False)
+    return bool((trials.max() > trials.min()).any())
+
+
+def _why_no_measurement(table: Table, column: int, values: Floats | None) -> Reason | None:
+    name = table.names[column]
+    point, _, last = name.rpartition(".")
+    if values is None:
+        return Reason.NO_NUMBERS
+    if name in table.shared:
+        return Reason.SHARED
+    if last in ("likelihood", "score") and table.find(f"{point}.x") is not None:
+        return Reason.CONFIDENCE
+    if (
+        table.named
+        and table.lines is not None
+        and name.startswith("column_")
+        and np.isnan(values).mean() > 0.5
+    ):
+        return Reason.MARGIN
+    return None
 
 
 def _choose_columns(table: Table, keys: Keys, layout: Layout) -> Layout:
     """Turns the patterns into names, in an order that does not depend on the file's."""
-    reserved = keys.reserved
-    free = sorted((name for n, name in enumerate(table.names) if n not in reserved), key=natural_order)
+    reserved = keys.reserved | set(map(table.find, matching(layout.ignore + layout.labels, table.names)))
+    places = {name: n for n, name in enumerate(table.names) if n not in reserved}
+    free = sorted(places, key=natural_order)
 
     def expand(patterns: Sequence[str], option: str) -> tuple[str, ...]:
         names = []
         for pattern in patterns:
-            matches = [name for name in free if fnmatchcase(fold(name), fold(pattern))]
-            if table.find(pattern) is not None or not matches:
-                matches = [table.names[table.require(pattern, f"Check {option}.")]]
-            names += matches
+            found = matching([pattern], free) if table.find(pattern) is None else []
+            names += found or [table.names[table.require(pattern, f"Check {option}.")]]
         return tuple(dict.fromkeys(names))
 
     inputs = expand(layout.inputs, "--inputs") or tuple(name for name in free if _INPUT.fullmatch(fold(name)))
     objects = tuple((name, expand(members, "--object")) for name, members in layout.objects)
-    if not (objects or layout.columns or layout.inputs):
+    if not (objects or layout.columns or layout.inputs or layout.ignore):
         objects = tuple(
             (members[0].rpartition(".")[0] or members[0], tuple(members)) for members in table.objects
         )
@@ -135,7 +203,11 @@ def _choose_columns(table: Table, keys: Keys, layout: Layout) -> Layout:
         raise ValueError(f"Every object needs as many columns as the others, but {listed(sizes, 8)}.")
     columns = tuple(chain(*(members for _, members in objects))) or expand(layout.columns, "--columns")
     if not columns:
-        columns = tuple(name for name in free if _numbers(table, table.names.index(name), layout) is not None)
+        columns = tuple(
+            name
+            for name in free
+            if not _why_no_measurement(table, places[name], _numbers(table, places[name], layout))
+        )
     if objects and len({*columns, *inputs}) < len(columns) + len(inputs):
         raise ValueError("A column belongs to two objects, or is an input as well. Give each one role.")
     if not (columns := tuple(name for name in columns if name not in inputs)):
@@ -144,7 +216,7 @@ def _choose_columns(table: Table, keys: Keys, layout: Layout) -> Layout:
 
 
 def _numbers(table: Table, column: int, layout: Layout) -> Floats | None:
-    values = read_numbers(table, column, layout.decimal)
+    values = read_numbers(table, column, layout)
     if values is not None:
         values[find_placeholders(values, layout.missing)] = np.nan
     return None if values is None or np.isnan(values).all() else values

@@ -1,129 +1,186 @@
-"""Turns a trial into evenly sampled pieces, and chooses the rate at which to model them."""
+"""Resamples what was recorded, for a model that needs even steps and no missing value."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from crl.io.angles import around_circles
 from crl.io.notes import Kind, Notes
 from crl.io.table import check_size
-from crl.io.trials import Trial
 from crl.validation import Floats
 
 SAME_RATE = 0.01
 _FILLED_SHARE, _FILLED_STEPS = 0.05, (3, 12)
-# A step should move the livelier columns by under half of their spread: above noise, yet predictable.
-_LARGEST_STEP, _LIVELY, _LEAST_FRAMES, _PIECES_TO_SURVEY = 0.42, 0.75, 30, 200
 
 
 class Piece(NamedTuple):
-    """A stretch of a recording without a long gap."""
+    """A recording as it was recorded, or once it is resampled, a stretch of one without a long gap."""
 
     recording: str
     values: Floats  # [step, column], and then the inputs.
-    start: float  # The time of the first step.
+    times: Floats  # [step]
     rate: float
     frames: NDArray[np.intp]  # The input's rows that it spans,
     frame_times: Floats  # and their times.
-
-    @property
-    def times(self) -> Floats:
-        return self.start + np.arange(len(self.values)) / self.rate
+    spare_rows: int = 0  # How many of the last of those are in no step.
 
 
-def regularise(name: str, trial: Trial, notes: Notes) -> Iterator[Piece]:
-    """Fills short gaps and splits at long ones. The pieces keep the trial's own rate."""
-    complete = np.flatnonzero(~np.isnan(trial.values).any(1))
-    if len(complete) < 2:
-        notes.add(Kind.EMPTY_RECORDINGS, name)
-        return
-    steps = np.diff(trial.times)
+def as_recorded(name: str, values: Floats, times: Floats, frames: NDArray[np.intp]) -> Piece:
+    """Its rate is that of the usual step."""
+    return Piece(name, values, times, round_rate(1 / float(np.median(np.diff(times)))), frames, times)
+
+
+def regularise(piece: Piece, notes: Notes, wanted_rate: float | None) -> Iterator[Piece]:
+    """Fills short gaps and splits at long ones. The pieces keep the recording's own rate."""
+    name, values, times = piece.recording, piece.values, piece.times
+    steps, gaps = np.diff(times), np.isnan(values).any(0)
     usual = float(np.median(steps))
-    if len(complete) == len(trial.times) and np.ptp(steps) < 1e-6 * usual:
-        yield Piece(name, trial.values, trial.times[0], _round(1 / usual), trial.frames, trial.times)
+    rounded = _are_rounded(times, steps)
+    if rounded:
+        usual = float(steps.mean())
+        times = times[0] + usual * np.arange(len(times))
+        steps = np.diff(times)
+    if not gaps.any() and (rounded or np.ptp(steps) < 1e-6 * usual):
+        yield piece._replace(rate=round_rate(1 / usual))
         return
-    most = np.clip(round(_FILLED_SHARE * len(trial.times)), *_FILLED_STEPS)
-    cuts = np.flatnonzero(np.diff(trial.times[complete]) > (most + 1.5) * usual) + 1
-    if len(cuts):
-        notes.add(Kind.LONG_GAPS, name, len(cuts))
-    if at_the_ends := int(complete[0] + len(trial.times) - 1 - complete[-1]):
-        notes.add(Kind.INCOMPLETE_ENDS, name, at_the_ends)
-    short = steps[np.abs(steps / usual - 1) < 0.55]
-    usual = float(short.mean()) if len(short) else usual
-    for first, end in pairwise([0, *cuts, len(complete)]):
-        rows = slice(complete[first], complete[end - 1] + 1)
+
+    # A gap within one of the model's steps gives it no frame that was not recorded.
+    longest = max((_fillable_steps(values) + 1.5) * usual, 1.5 / (wanted_rate or np.inf))
+    covered, joined = np.ones(len(times), bool), steps <= longest
+    knowns = {n: np.flatnonzero(~np.isnan(values[:, n])) for n in np.flatnonzero(gaps).tolist()}
+    for known in knowns.values():
+        # The stretch between each two known cells is short or long as a whole.
+        short = np.concatenate([[False], np.diff(times[known]) <= longest, [False]])
+        bridged = short[np.searchsorted(known, np.arange(len(steps)), "right")]
+        reached = np.append(bridged, False)
+        reached[known] = True
+        covered &= reached
+        joined &= bridged
+    if not len(rows := np.flatnonzero(covered)):
+        notes.add(Kind.INCOMPLETE_ENDS, name, len(times))
+        return
+    cuts = np.flatnonzero((np.diff(rows) > 1) | ~joined[rows[:-1]]) + 1
+    notes.add(Kind.LONG_GAPS, name, len(cuts))
+    notes.add(Kind.INCOMPLETE_ENDS, name, len(times) - 1 - np.ptp(rows))
+    notes.add(Kind.ROWS_IN_GAPS, name, np.ptp(rows) + 1 - len(rows))
+    ordinary = steps[np.abs(steps / usual - 1) < 0.55]
+    usual = float(ordinary.mean()) if len(ordinary) else usual
+    for first, end in pairwise([0, *cuts, len(rows)]):
+        own = slice(rows[first], rows[end - 1] + 1)
+        # A cell at either end may be filled from the nearest ones outside.
+        before = min(
+            [own.start, *(known[np.searchsorted(known, own.start, "right") - 1] for known in knowns.values())]
+        )
+        after = max(
+            [own.stop - 1, *(known[np.searchsorted(known, own.stop - 1)] for known in knowns.values())]
+        )
+        part, step = values[own], usual
         if end - first > 1:
-            values, times = trial.values[rows], trial.times[rows]
-            yield Piece(
-                name,
-                _on_a_grid(name, values, times, usual, notes),
-                times[0],
-                _round(1 / usual),
-                trial.frames[rows],
-                times,
+            inner = slice(own.start - before, own.stop - before)
+            part, step = _on_a_grid(
+                name, values[before : after + 1], times[before : after + 1], inner, usual, notes
             )
+        rate = round_rate(1 / step)
+        yield Piece(
+            name,
+            part,
+            times[own.start] + np.arange(len(part)) / rate,
+            rate,
+            piece.frames[own],
+            piece.times[own],
+        )
 
 
-def _on_a_grid(name: str, values: Floats, times: Floats, step: float, notes: Notes) -> Floats:
-    places, counts = (times - times[0]) / step, np.round(np.diff(times) / step)
+def _last_digit(times: Floats) -> float:
+    """The unit to which the times were rounded, or 0."""
+    since = times[:1000] - np.floor(times[0])
+    slack = 1e-9 + 4 * np.spacing(abs(times[0]))
+    return next((10.0**-n for n in range(7) if np.allclose(since.round(n), since, 0, slack)), 0.0)
+
+
+def _are_rounded(times: Floats, steps: Floats) -> bool:
+    """Whether these are even times, written with too few digits. One or two longer steps are gaps."""
+    unit = _last_digit(times)
+    longer = np.count_nonzero(steps > steps.min() + unit / 2)
+    if not 0 < unit < 1 or not 3 <= longer <= len(steps) - 3:
+        return False
+    places = np.arange(len(times)) - (len(times) - 1) / 2
+    slope = places @ (times - times[0]) / (places @ places)
+    return bool(np.ptp(times - times[0] - slope * places) <= 1.1 * unit)
+
+
+def _fillable_steps(values: Floats) -> int:
+    """The most steps that a gap may lack. Over more than the fewest, the signal must move by under its spread."""
+    least, most = _FILLED_STEPS
+    sample = np.ma.masked_invalid(values[:20_000])
+    spread = sample.var(0)
+    for count in range(int(np.clip(round(_FILLED_SHARE * len(values)), least, most)), least, -1):
+        moves, noise = (((sample[lag:] - sample[:-lag]) ** 2).mean(0) for lag in (count + 1, 1))
+        turned = ((sample[count // 2 :] - sample[: -(count // 2)]) ** 2).mean(
+            0
+        )  # A whole cycle may fit the gap.
+        if not np.ma.filled(np.maximum(moves, turned) - noise > spread, False).any():
+            return count
+    return least
+
+
+def _on_a_grid(
+    name: str, values: Floats, times: Floats, inner: slice, step: float, notes: Notes
+) -> tuple[Floats, float]:
+    """The grid spans the rows `inner`. Returns the values on it, and its step."""
+    places = (times - times[inner.start]) / step
+    own, counts = places[inner], np.round(np.diff(times[inner]) / step)
     whole = np.concatenate([[0], np.cumsum(counts)])
-    drift = places - whole * places[-1] / max(whole[-1], 1)
-    # Times that were rounded when they were written are even all the same.
-    rounding = (
-        next((10.0**-n for n in range(7) if np.allclose(np.round(times, n), times, 0, 1e-9)), 0.0) / step
-    )
+    drift = own - whole * own[-1] / max(whole[-1], 1)
+    rounding = _last_digit(times) / step
     if counts.min() >= 1 and np.abs(drift).max() <= max(0.02, rounding if rounding < 0.5 else 0):
-        places = whole
-        if filled := int(whole[-1] + 1 - len(times) + np.isnan(values).any(1).sum()):
-            notes.add(Kind.SHORT_GAPS, name, filled)
-        else:
-            return values
+        places[inner.stop :] += whole[-1] - own[-1]
+        places[inner] = whole
+        if not (filled := whole[-1] + 1 - len(own) + np.isnan(values[inner]).any(1).sum()):
+            return values[inner], step
+        notes.add(Kind.SHORT_GAPS, name, filled)
     else:
-        notes.add(Kind.UNEVEN_TIMES, name, len(times))
-    grid = np.arange(int(places[-1] + 1e-6) + 1).clip(max=places[-1])
-    return np.stack(
-        [_interpolate(places[known], c[known], grid) for c in values.T for known in [~np.isnan(c)]], 1
-    )
+        notes.add(Kind.UNEVEN_TIMES, name, len(own))
+        # A step that is shorter by a hair lets the grid end on the last sample.
+        if 0.5 < own[-1] % 1 < 1 - 1e-6 and (stretch := np.ceil(own[-1]) / own[-1]) < 1 + SAME_RATE:
+            places *= stretch
+            step /= stretch
+    grid = np.arange(int(own[-1] + 1e-6) + 1).clip(max=own[-1])
+
+    def fill(columns: Floats) -> Floats:
+        result = np.empty((len(grid), columns.shape[1]))
+        for n, column in enumerate(columns.T):
+            known = ~np.isnan(column)
+            result[:, n] = _interpolate(places[known], column[known], grid)
+        return result
+
+    return around_circles(fill, values), step
 
 
 def resample(piece: Piece, rate: float) -> Piece:
     """A lower rate averages the frames that it joins."""
-    ratio, values = piece.rate / rate, piece.values
+    ratio = piece.rate / rate
     if abs(ratio - 1) <= SAME_RATE:
         return piece
-    width = min(max(1, round(ratio)), len(values))
-    check_size(f"At this rate, {piece.recording}", int(len(values) / ratio), values.shape[1])
-    if abs(ratio / width - 1) <= SAME_RATE:
-        rate = piece.rate / width
-        values = values[: len(values) // width * width].reshape(-1, width, values.shape[1]).mean(1)
-    else:
+    width = min(max(1, round(ratio)), len(piece.values))
+    check_size(f"At this rate, {piece.recording}", int(len(piece.values) / ratio), piece.values.shape[1])
+    divides = abs(ratio / width - 1) <= SAME_RATE
+
+    def change(values: Floats) -> Floats:
+        if divides:
+            return values[: len(values) // width * width].reshape(-1, width, values.shape[1]).mean(1)
         values = np.lib.stride_tricks.sliding_window_view(values, width, 0).mean(-1)
-        if len(values) > 1:
-            values = _interpolate(np.arange(len(values)), values, np.arange(0, len(values) - 1 + 1e-9, ratio))
-    return piece._replace(values=values, start=piece.start + (width - 1) / 2 / piece.rate, rate=rate)
+        grid = np.arange(0, len(values) - 1 + 1e-9, ratio)
+        return _interpolate(np.arange(len(values)), values, grid) if len(values) > 1 else values
 
-
-def choose_rate(pieces: Sequence[Piece], moving: NDArray[np.intp]) -> float:
-    """The lowest of the files' rates, divided by as much as leaves the motion smooth and the pieces long.
-
-    `moving` are the columns that change.
-    """
-    rates = np.array([piece.rate for piece in pieces])
-    rate = _round(float(np.median(rates[rates < 1.1 * rates.min()])))
-    survey = [
-        resample(piece, rate).values[:, moving] for piece in pieces[:: -(-len(pieces) // _PIECES_TO_SURVEY)]
-    ]
-    spread = np.average([x.var(0) for x in survey], 0, [len(x) for x in survey])
-    surveyed = spread > 0  # A column may change only in pieces outside the survey.
-    stride, length = 1, np.median([len(x) for x in survey])
-    while surveyed.any() and (longer := stride + max(1, stride // 4)) <= length / _LEAST_FRAMES:
-        steps = np.concatenate([np.diff(x[::longer], axis=0) for x in survey])[:, surveyed]
-        if np.quantile(np.sqrt(np.mean(steps**2, 0) / spread[surveyed]), _LIVELY) > _LARGEST_STEP:
-            break
-        stride = longer
-    return rate / stride
+    values, rate = around_circles(change, piece.values), piece.rate / width if divides else rate
+    times = piece.times[0] + (width - 1) / 2 / piece.rate + np.arange(len(values)) / rate
+    reach = (width - 1) / 2 + (0.5 if divides else 0.999)
+    spare = np.count_nonzero(piece.frame_times > times[-1] + reach / piece.rate)
+    return piece._replace(values=values, times=times, rate=rate, spare_rows=int(spare))
 
 
 def _interpolate(places: np.ndarray, values: Floats, grid: np.ndarray) -> Floats:
@@ -133,5 +190,5 @@ def _interpolate(places: np.ndarray, values: Floats, grid: np.ndarray) -> Floats
     return PchipInterpolator(places, values)(grid)
 
 
-def _round(rate: float) -> float:
+def round_rate(rate: float) -> float:
     return float(f"{rate:.5g}")

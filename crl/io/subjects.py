@@ -1,4 +1,4 @@
-"""Notices where the trial columns that were found would join the rows of several subjects."""
+"""Notices where the trials that were found would join the rows of several recordings."""
 
 import re
 import shlex
@@ -7,37 +7,34 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from crl.io.cells import Cells, as_text, is_missing, is_text, read_labels
 from crl.io.keys import Keys
-from crl.io.names import fold
-from crl.io.numbers import is_missing, is_number
+from crl.io.names import fold, matching
+from crl.io.numbers import NUMBER
+from crl.io.plan import Layout
 from crl.io.table import Table
+from crl.io.vocabulary import SUBJECT
 
-_SUBJECT = re.compile(
-    r"(animal|mouse|rat|monkey|fish|fly|bird|participant|patient|individual|specimen|subject|subj)"
-    r"( ?(id|no\.?|number|name|#))?"
-)
 _LEAST_ROWS = 6  # Fewer rows would make no recording of their own.
 
 
-def check_that_trials_are_whole(table: Table, keys: Keys) -> None:
+def check_that_trials_are_whole(table: Table, keys: Keys, layout: Layout) -> None:
     """A label that changes within a trial may name another subject, or a phase. Only the user knows."""
-    rows = len(table.columns[0])
+    rows, trials = table.rows, keys.trials.codes
     if rows < 2 * _LEAST_ROWS:
         return
-    trials = np.zeros(rows, np.intp)
-    for cells in keys.labels(table):
-        trials = pd.factorize(trials * (rows + 1) + _codes(cells))[0]
     starts = np.flatnonzero(np.diff(trials, prepend=-1))
     recurs = trials.max() + 1 < len(starts) <= rows / _LEAST_ROWS  # Such as trials 1, 2, 1, 2, in blocks.
+    ignored = matching(layout.ignore, table.names)
     for n, cells in enumerate(table.columns):
-        named = _SUBJECT.fullmatch(fold(table.names[n])) is not None
+        named = SUBJECT.fullmatch(fold(table.names[n])) is not None
         # A running clock shows that the rows of a trial follow on from each other.
-        text = bool(keys.trial) and keys.time is None and _is_text(cells)
+        text = not keys.clock.timed and (bool(keys.trial) or keys.clock.times is None) and _is_worded(cells)
         # Looking at two cells spares most measurements the full test.
-        steady = recurs and (is_missing(cells[1]) or str(cells[0]) == str(cells[1]))
-        if n in keys.columns or not (named or steady or text):
+        steady = recurs and not read_labels(cells[:2])[0].any()
+        if n in keys.columns or table.names[n] in ignored or not (named or steady or text):
             continue
-        labels = _codes(cells)
+        labels = read_labels(cells)[0]
         pairs = pd.factorize(trials * (rows + 1) + labels)[0]
         if pairs.max() == trials.max() or np.median(np.bincount(pairs)) < _LEAST_ROWS:
             continue
@@ -46,16 +43,31 @@ def check_that_trials_are_whole(table: Table, keys: Keys) -> None:
             raise _refusal(table, keys, table.names[n])
 
 
-def _codes(cells: np.ndarray) -> NDArray[np.intp]:
-    """An empty cell continues the label above it, as in merged cells."""
-    codes, labels = pd.factorize(cells, use_na_sentinel=False)
-    filled = np.array([not is_missing(label) for label in labels])[codes]
-    return codes[np.maximum.accumulate(np.where(filled, np.arange(len(codes)), 0))]
+def check_breaks(table: Table, keys: Keys, layout: Layout) -> None:
+    """Without a clock, nothing shows whether time went by where a table is interrupted."""
+    if keys.clock.times is not None:
+        return
+    for row, (empty_rows, titled) in table.breaks.items():
+        if keys.trials.codes[row] != keys.trials.codes[row - 1]:
+            continue
+        if titled and layout.arrangement is None:
+            raise table.error(
+                row,
+                "the table goes on below a line of text. If another recording begins here, say --layout blocks. If "
+                "it is the same one, say --layout long.",
+            )
+        if empty_rows and not titled and layout.empty_rows is None:
+            raise table.error(
+                row,
+                "an empty row comes before this one, and there is no time column. If a frame was lost there, say "
+                "--empty-rows missing. If not, say --empty-rows skip, or --layout blocks to begin a new recording.",
+            )
 
 
-def _is_text(cells: np.ndarray) -> bool:
+def _is_worded(cells: Cells) -> bool:
     """Marks of events, which leave the first row empty, are no labels."""
-    return isinstance(cells[0], str | bytes) and not (is_missing(cells[0]) or is_number(cells[0]))
+    first = as_text(cells[:1])[0].as_py()
+    return is_text(cells) and not (is_missing(first) or re.match(NUMBER, first))
 
 
 def _come_once_or_in_turn(pairs: NDArray[np.intp], trials: NDArray[np.intp]) -> bool:
@@ -67,8 +79,8 @@ def _come_once_or_in_turn(pairs: NDArray[np.intp], trials: NDArray[np.intp]) -> 
 def _refusal(table: Table, keys: Keys, name: str) -> ValueError:
     found = [f"--trial {shlex.quote(table.names[n])}" for n in keys.trial]
     apart = " ".join([f"--trial {shlex.quote(name)}", *found])
-    together = f"say {' '.join(found)}" if found else "name what to model with --columns"
+    together = " ".join(found) or f"--ignore {shlex.quote(name)}"
     return ValueError(
         f"{table.source}: {name!r} changes within what would be one recording. If each of its values is a "
-        f"recording of its own, say {apart}. If not, {together}."
+        f"recording of its own, say {apart}. If not, say {together}."
     )

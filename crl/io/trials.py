@@ -1,20 +1,18 @@
-"""Cuts a table into trials, as the roles of its columns say."""
+"""Cuts a table into trials, as the roles of its columns say. They hold what was recorded, and nothing else."""
 
-import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
+from crl.io.cells import take
 from crl.io.dropouts import find_placeholders
 from crl.io.keys import Keys
 from crl.io.notes import Kind, Notes
-from crl.io.numbers import is_missing, read_numbers
+from crl.io.numbers import read_numbers
 from crl.io.plan import Layout
 from crl.io.table import Table
-from crl.io.times import is_time
 from crl.validation import Floats
 
 
@@ -24,81 +22,98 @@ class Trial(NamedTuple):
     times: Floats  # [row], rising. In rows, unless `timed`.
     frames: NDArray[np.intp]  # [row]: its place among the trial's rows in the file.
     timed: bool
+    first_row: int  # In the table.
 
 
 def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iterator[Trial]:
-    values = np.stack(
-        [_measurements(table, name, layout, notes) for name in (*layout.columns, *layout.inputs)], 1
-    )
-    labels = keys.labels(table)
-    groups = _group(labels) if labels else {"": np.arange(len(values))}
-    dated = keys.time is not None and is_time(table.columns[keys.time][0])
+    names, clock, (codes, labels) = (*layout.columns, *layout.inputs), keys.clock, keys.trials
+    values = np.empty((table.rows, len(names)))
+    for n, name in enumerate(names):
+        values[:, n] = _measurements(table, name, layout, notes)
+    lost = np.zeros(table.rows * (layout.empty_rows == "missing"))
+    for row, between in table.breaks.items() if len(lost) else ():
+        lost[row] = between.empty_rows
     rate = table.rate or layout.file_rate or table.usual_rate
-    for label, rows in groups.items():
-        frames = np.arange(len(rows))
-        own = frames.astype(np.float64) if keys.times is None else keys.times[rows]
-        if not (np.diff(own) > 0).all() or np.isnan(own[0]):
-            frames = _put_in_order(table, rows, own, values[rows], notes)
-        own = own[frames] - (own[frames[0]] if dated and len(frames) else 0)
+    groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    for label, rows in zip(labels, groups, strict=True):
+        frames, own = np.arange(len(rows)), take(values, rows) if np.ptp(rows) < len(rows) else values[rows]
+        if clock.times is not None:
+            times = take(clock.times, rows)
+        else:
+            times = frames + (np.cumsum(lost[rows]) - lost[rows[0]] if len(lost) else 0.0)
+        if not (np.diff(times) > 0).all() or np.isnan(times[0]):
+            frames, times = _put_in_order(table, rows, times, own, clock.timed, notes)
+            own = own[frames]
+        if clock.dated and len(times):
+            times = times - times[0]
         yield Trial(
             label if len(groups) > 1 or table.trials is not None else "",
-            values[rows[frames]],
-            own / rate if rate and keys.time is None else own,
+            own,
+            times / rate if rate and not clock.timed else times,
             frames,
-            keys.time is not None or rate is not None,
+            clock.timed or rate is not None,
+            int(rows[0]),
         )
 
 
 def _measurements(table: Table, name: str, layout: Layout, notes: Notes) -> Floats:
-    column = table.require(name, "All files need the same columns. Choose them with --columns.")
-    if (numbers := read_numbers(table, column, layout.decimal)) is None:
+    fix = "All files need the same columns. Choose them with --columns" + ", or a --sheet." * bool(table.part)
+    column = table.require(name, fix.rstrip(".") + ".")
+    if (numbers := read_numbers(table, column, layout)) is None:
         raise table.error(0, f"{name!r} holds text, where numbers are needed. Choose others with --columns.")
     if (marked := find_placeholders(numbers, layout.missing)).any():
-        notes.add(
-            Kind.PLACEHOLDERS, table.source, int(marked.sum()), column=name, value=float(numbers[marked][0])
-        )
+        notes.add(Kind.PLACEHOLDERS, table.source, marked.sum(), column=name, value=float(numbers[marked][0]))
         numbers[marked] = np.nan
     return numbers
 
 
-def _group(keys: list[np.ndarray]) -> dict[str, NDArray[np.intp]]:
-    """An empty cell continues the trial above it, as in merged cells."""
-    parts = []
-    for key in keys:
-        codes, labels = pd.factorize(key, use_na_sentinel=False)
-        texts = np.array([None if is_missing(label) else _spell(label) for label in labels], object)
-        parts.append(pd.Series(texts[codes], dtype=object).ffill().fillna("").to_numpy())
-    joined = (
-        parts[0] if len(parts) == 1 else np.array([":".join(row) for row in zip(*parts, strict=True)], object)
-    )
-    codes, labels = pd.factorize(joined)
-    rows = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    return dict(zip(labels, rows, strict=True))
-
-
-def _spell(label: Any) -> str:
-    text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(text.split()))
-
-
 def _put_in_order(
-    table: Table, rows: NDArray[np.intp], times: Floats, values: Floats, notes: Notes
-) -> NDArray[np.intp]:
+    table: Table, rows: NDArray[np.intp], times: Floats, values: Floats, timed: bool, notes: Notes
+) -> tuple[NDArray[np.intp], Floats]:
     """Takes rows that are newest first, lack a time, or come twice. Other disorder could be lost trials."""
     order = np.flatnonzero(~np.isnan(times))
-    if len(order) < len(times):
-        notes.add(Kind.ROWS_WITHOUT_TIME, table.source, len(times) - len(order))
+    notes.add(Kind.ROWS_WITHOUT_TIME, table.source, len(times) - len(order))
     if (np.diff(times[order]) <= 0).all():
         order = order[::-1]
-    steps, pairs = np.diff(times[order]), (values[order[1:]], values[order[:-1]])
-    twice = (steps == 0) & ((pairs[0] == pairs[1]) | (np.isnan(pairs[0]) & np.isnan(pairs[1]))).all(1)
-    if (wrong := (steps <= 0) & ~twice).any():
-        place = wrong.argmax()
-        raise table.error(
-            int(rows[order[place + 1]]),
-            f"the time {'repeats' if steps[place] == 0 else 'goes back'}. If a new trial starts here, name "
-            "the column that says so with --trial. Otherwise sort the rows, and give each its own time.",
-        )
-    if twice.any():
-        notes.add(Kind.REPEATED_ROWS, table.source, int(twice.sum()))
-    return np.delete(order, np.flatnonzero(twice) + 1)
+    steps = np.diff(times[order])
+    twice = steps == 0
+    later, earlier = values[order[1:][twice]], values[order[:-1][twice]]
+    twice[twice] = ((later == earlier) | (np.isnan(later) & np.isnan(earlier))).all(1)
+    if not (wrong := (steps <= 0) & ~twice).any():
+        notes.add(Kind.REPEATED_ROWS, table.source, twice.sum())
+        order = np.delete(order, np.flatnonzero(twice) + 1)
+        return order, times[order]
+    if timed and (steps >= 0).all() and (even := _undo_rounding(times[order], values[order])) is not None:
+        notes.add(Kind.SHARED_STAMPS, table.source, len(order))
+        return order, even
+    place = wrong.argmax()
+    problem, other = (
+        ("repeats", "If the times are only rounded, say --time none, and give the --file-rate.")
+        if steps[place] == 0
+        else ("goes back", "If no column does, say --layout blocks. Otherwise sort the rows.")
+    )
+    raise table.error(
+        int(rows[order[place + 1]]),
+        f"the time {problem}. If the row is of another trial, name the column that says so with --trial. {other}",
+    )
+
+
+def _undo_rounding(stamps: Floats, values: Floats) -> Floats | None:
+    """Even times, if the stamps are those rounded more coarsely than the rows follow each other.
+
+    Rows also share a time where subjects or replicates take turns. The values then jump, or only change with
+    the stamp, whereas a signal runs on alike through both kinds of step.
+    """
+    turns = np.diff(stamps) > 0
+    firsts = np.flatnonzero(turns) + 1
+    if len(firsts) < 2:
+        return None
+    step = (stamps[firsts[-1]] - stamps[firsts[0]]) / (firsts[-1] - firsts[0])
+    unit = np.diff(stamps)[turns].min()
+    even = stamps[firsts[0]] + step * (np.arange(len(stamps)) - firsts[0])
+    lag = max(2, round(unit / step))
+    scaled = np.nan_to_num((values - values[0]) / np.ptp(np.nan_to_num(values), axis=0).clip(1e-300))
+    moves = np.abs(np.diff(scaled, axis=0)).sum(1)
+    smooth = np.abs(scaled[lag:] - scaled[:-lag]).sum(1).mean() > 1.3 * moves.mean()
+    alike = 0.5 * moves[~turns].mean() < moves[turns].mean() < 1.6 * moves[~turns].mean()
+    return even if smooth and alike and np.ptp(stamps - even) <= 1.25 * unit else None

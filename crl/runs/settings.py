@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from crl.io.notes import Kind
-from crl.io.plan import Column, Layout, Plan, Reason, Role
+from crl.io.plan import Column, Layout, Plan, Reason, Role, Shape
 from crl.storage import archive
 from crl.validation import check_integer, check_positive
 
@@ -79,6 +79,10 @@ def _plan_fields(plan: Plan) -> dict[str, Any]:
         "rate_reason": plan.rate_reason,
         "recorded_rates": plan.recorded_rates,
         "counts": plan.counts,
+        "units": plan.units,
+        "shapes": [shape._asdict() for shape in plan.shapes],
+        "rows_read": plan.rows_read,
+        "rows_used": plan.rows_used,
     }
 
 
@@ -89,6 +93,10 @@ def _plan(layout: Layout, fields: dict[str, Any]) -> Plan:
         Reason(fields["rate_reason"]),
         tuple(fields["recorded_rates"]),
         {Kind(kind): count for kind, count in fields["counts"].items()},
+        dict(fields["units"]),
+        tuple(Shape(**shape) for shape in fields["shapes"]),
+        fields["rows_read"],
+        fields["rows_used"],
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from crl.io.formats import acclaim, bvh, delimited, hdf5, mat, npy, parquet, uavdt, xlsx
 from crl.io.formats.base import Format, Head, NoTable
 from crl.io.notes import Notes
+from crl.io.plan import Layout
 from crl.io.table import Table
 
 # The first that recognises a file reads it. Delimited text takes any text, so it comes last.
@@ -25,13 +26,22 @@ FORMATS = (
 EXTENSIONS = {extension for each in FORMATS for extension in each.extensions}
 
 
-def read_tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+def read_tables(path: Path, layout: Layout, notes: Notes) -> Iterator[Table]:
     """Reads a file by what it holds, whatever its extension. Raises NoTable if it is no recording."""
     try:
         head = Head(path)
         if (found := _format_of(head)) is None:
             raise _refusal(head)
-        yield from found.read(path, key, notes)
+        empty = True
+        for each in found.read(path, layout.array, notes):
+            if (table := each if isinstance(each, Table) else each(layout)) is not None:
+                empty = False
+                yield table
+        if empty:
+            where = f" in a sheet {layout.sheet!r}" if layout.sheet and found is xlsx.XLSX else ""
+            raise NoTable(f"{path} holds no table of numbers{where}. It needs a row for each frame.")
+    except MemoryError:
+        raise
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from None
     except Exception as error:  # Each library has its own errors for a damaged file.

@@ -7,14 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from crl.io.formats.text import decode
+from crl.io.formats.text import PADDING, decode
 from crl.io.notes import Notes
+from crl.io.plan import Layout
 from crl.io.recording import Recording
 from crl.io.table import Table
 
 _HEAD_BYTES = 8192
 _MOST_UNPACKED = 2**31
 _BINARY = (b"\x80", b"\x1f\x8b", b"%PDF")  # A pickle, gzip and PDF, which may start without a zero byte.
+
+
+# Where the table within a sheet or a text depends on the options, a format hands on a function of them.
+Found = Table | Callable[[Layout], Table | None]
 
 
 class NoTable(ValueError):
@@ -28,7 +33,7 @@ class Head:
         self.path, self.size = path, size
         with path.open("rb") as file:
             self.content = file.read(size)
-        text = decode(self.content)
+        text = decode(self.content).rstrip(PADDING)
         self.is_text = "\0" not in text and not self.content.startswith(_BINARY)
         self.text = text if self.is_text else ""
 
@@ -52,7 +57,7 @@ class Head:
 class Format(NamedTuple):
     extensions: tuple[str, ...]
     recognises: Callable[[Head], bool]
-    read: Callable[[Path, str | None, Notes], Iterator[Table]]  # The second argument is --array.
+    read: Callable[[Path, str | None, Notes], Iterator[Found]]  # The second argument is --array.
 
 
 def from_recording(path: Path, part: str, recording: Recording, states_rate: bool = False) -> Table:

@@ -1,24 +1,30 @@
-"""Finds the table in the rows of a text file or a sheet, below its titles and above its footer."""
+"""Makes a table of the rows of a text file or a sheet, and counts each row that is no part of it."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import islice, zip_longest
+from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from crl.io.names import made_up_names
+from crl.io.cells import is_missing, take
+from crl.io.formats.base import Found
+from crl.io.formats.headers import Body, Header, HeaderRow, align, read_header
+from crl.io.formats.outline import FIGURE, Grid, Outline
+from crl.io.names import fold, made_up_names
 from crl.io.notes import Kind, Notes
-from crl.io.numbers import decimal_mark, is_missing, is_number
-from crl.io.table import Table, check_size
-from crl.io.times import is_time
+from crl.io.plan import Layout, Shape
+from crl.io.table import Break, Table, check_size
+from crl.io.times import TIME
+from crl.io.vocabulary import names_a_clock
 
 Row = tuple[int, Sequence[Any]]  # A line's number, and its cells up to the last that is filled.
 
 SAMPLED_ROWS = 400
-_SUMMARY = re.compile(r"(grand )?(total|sum|mean|average|summe|gesamt)\b", re.IGNORECASE)
-_UNIT = re.compile(r"[(\[].*[)\]]|-?|([kcmμµun]?(m|s|g|N|V|A|Hz|Pa)|rad|deg|°C?|%)([/*^].*|[²³2])?")
+_MOST_HEADER_ROWS, _LEADING_ROWS = 12, 12
 
 
 def tidy_rows(rows: Iterable[Row]) -> list[Row]:
@@ -34,82 +40,162 @@ def tidy_rows(rows: Iterable[Row]) -> list[Row]:
 
 def is_data(row: Row) -> bool:
     cells = [cell for cell in row[1] if not is_missing(cell)]
-    return 3 * sum(is_number(cell) or is_time(cell) for cell in cells) >= max(len(cells), 1)
+    return 3 * sum(re.match(FIGURE, str(cell)) is not None for cell in cells) >= max(len(cells), 1)
 
 
-def _is_comment(row: Row) -> bool:
-    first = row[1][0]
-    return isinstance(first, str) and first.startswith(("#", "//", "%")) and not is_missing(first)
+def from_sheet(path: Path, title: str, several: bool, rows: list[Row], notes: Notes) -> Found:
+    def table(layout: Layout) -> Table | None:
+        source, width = f"{path}, sheet {title!r}", max(len(cells) for _, cells in rows)
+        found = None
+        if layout.sheet is None or fold(layout.sheet) == fold(title):
+            check_size(source, len(rows), width)
+            columns = [np.array(cells, object) for cells in zip_longest(*(cells for _, cells in rows))]
+            for cells in columns:
+                cells[cells == ""] = None
+            grid = Grid(source, columns, np.array([line for line, _ in rows]), np.full(len(rows), width))
+            found = find_table(grid, title if several else "", layout, notes)
+        if found is None:
+            notes.add(Kind.UNUSED_SHEETS, path.name, sheet=title)
+        return found
+
+    return table
 
 
-def find_table(source: str, part: str, rows: list[Row], notes: Notes, decimal: str | None) -> Table | None:
-    if (start := _first_data_row(rows[:SAMPLED_ROWS])) is None:
+def find_table(grid: Grid, part: str, layout: Layout, notes: Notes) -> Table | None:
+    """Takes the grid's columns apart as it goes, so that no cell is held twice."""
+    given = None if layout.header in (None, "none") else [int(line) for line in str(layout.header).split("-")]
+    outline = Outline(grid, given[-1] if given else None, layout.header == "none")
+    if not len(body := outline.body):
         return None
-    width = max(len(cells) for _, cells in rows[start : start + 20])
-    header = _header(rows[:start], len(rows[start][1]))
-    if header is None and list(map(str, rows[start][1])) == list(map(str, range(width))) and width > 1:
-        start += 1  # The labels that pandas gives to columns without names.
-    body = [row for row in rows[start:] if row[1] != (header and header[1]) and not _is_comment(row)]
-    while body and (not is_data(body[-1]) or _is_footer(body[-1][1], width)):
-        if not all(map(is_missing, (footer := body.pop())[1])):
-            notes.add(Kind.FOOTER, source, line=footer[0])
-    if not body:
-        return None
-    names = made_up_names(width) if header is None else _names(source, header)
-    for line, cells in body:
-        if len(cells) > len(names):
+    share = outline.share_filled()
+    header = None if layout.header == "none" else _find_header(outline, share, given)
+    if layout.arrangement not in ("rows", "transposed"):
+        _check_widths(outline, header, share)
+    names = [*(header.names if header else []), *[""] * len(share)][: len(share)]
+    kept = [n for n, name in enumerate(names) if name or share[n]]
+    numbered = [names[n] for n in kept] == list(map(str, range(len(kept))))  # As pandas names no columns.
+    spelt = [
+        made_up if numbered else names[n] or made_up
+        for n, made_up in zip(kept, made_up_names(len(kept)), strict=True)
+    ]
+    if header and (twice := [name for name, count in Counter(spelt).items() if count > 1]):
+        raise ValueError(
+            f"{grid.source}, line {header.lines[0]}: two columns are named {twice[0]!r}. Rename one, or give the "
+            "lines of a taller header, as in --header 1-2."
+        )
+    units = (
+        dict(zip(spelt, (header.units[n] if n < len(header.units) else "" for n in kept), strict=True))
+        if header
+        else {}
+    )
+    breaks = _count_other_rows(outline, header, notes)
+    del outline
+    for n in kept:
+        grid.columns[n] = take(grid.columns[n], body)
+    lines = "-".join(dict.fromkeys(map(str, (header.lines[0], header.lines[-1])))) if header else "none"
+    return Table(
+        grid.source,
+        spelt,
+        [grid.columns[n] for n in kept],
+        part,
+        grid.lines[body],
+        named=header is not None and not numbered,
+        units={name: unit for name, unit in units.items() if unit.strip("-")},
+        breaks=breaks,
+        shape=Shape(lines, grid.separator),
+    )
+
+
+def _find_header(outline: Outline, share: np.ndarray, given: list[int] | None) -> Header | None:
+    grid, first = outline.grid, outline.body[0]
+    leading = pd.DataFrame([outline.cells(row) for row in outline.body[:_LEADING_ROWS]])
+    columns = np.flatnonzero(share >= share.max() / 2).tolist()
+    numbers = {n: pd.to_numeric(leading[n].str.replace(",", "."), errors="coerce") for n in columns[:8]}
+    rising = {
+        n
+        for n, x in numbers.items()
+        if (x.diff() < 0).sum() <= 1 < x.count() or re.match(TIME, leading[n][0])
+    }
+    counts = 0 in numbers and (
+        numbers[0].isna().all() or ((numbers[0] % 1 == 0).all() and numbers[0].is_monotonic_increasing)
+    )
+    body = Body(columns, rising, counts and leading[0].is_unique and grid.separator is not None)
+
+    above = (
+        np.arange(outline.top, first)
+        if given is None
+        else np.flatnonzero((grid.lines >= given[0]) & (grid.lines <= given[-1]))
+    )
+    above = above[outline.filled[above] > 0]
+    written, rows = [], []
+    for row in above[-_MOST_HEADER_ROWS:]:
+        line, cells = int(grid.lines[row]), outline.cells(row)[: grid.widths[row]]
+        written.append(HeaderRow(line, cells, bool(outline.comment[row])))
+        text = grid.spaced[line - 1] if line <= len(grid.spaced) else (grid.separator or "").join(cells)
+        rows.append(align(written[-1], text, grid.separator, body))
+    if (header := read_header(rows, body, given is not None)) is None and written:
+        line, cells, comment = written[-1]
+        names = list(filter(None, cells))
+        worded = not comment and not any(re.match(FIGURE, name) for name in names)
+        halves = grid.separator == "," and leading[columns].stack().str.fullmatch(r"-?\d+").all()
+        names_them = len(names) > 1 and any(map(names_a_clock, names))
+        if given or (worded and (names_them or (halves and 2 * len(names) >= body.width))):
             raise ValueError(
-                f"{source}, line {line}: it has {len(cells)} cells, where {len(names)} are expected. Give "
-                "every column a name, and use semicolons between numbers that have decimal commas."
+                f"{grid.source}, line {line}: it has {len(names)} names for {len(columns)} columns. Give every column "
+                "a name, or if commas are decimal marks, the --separator. If the line is a title, "
+                "say --header none."
             )
-    check_size(source, len(body), len(names))
-    columns = [
-        np.array(column, object) for column in zip_longest(*(cells for _, cells in body), fillvalue="")
-    ]
-    columns += [np.full(len(body), "", object)] * (len(names) - len(columns))
-    mark = decimal_mark(cell for _, cells in islice(body, 10_000) for cell in cells)
-    if mark is None and decimal and any("," in cell for _, cells in body[:SAMPLED_ROWS] for cell in cells):
-        mark = decimal
-    lines = np.array([line for line, _ in body])
-    return Table(source, names, columns, part, lines, decimal=mark, named=header is not None)
+    return header
 
 
-def _is_footer(cells: Sequence[Any], width: int) -> bool:
-    return bool(_SUMMARY.match(str(cells[0]))) or (len(cells) == 1 < width and not is_number(cells[0]))
+def _check_widths(outline: Outline, header: Header | None, share: np.ndarray) -> None:
+    """A number too many or too few may have shifted the others."""
+    grid, body = outline.grid, outline.body
+    widths = grid.widths[body]
+    width = len(header.names) if header else int(np.median(widths))
+    wrong = (widths > width) & outline.has_figures(width)
+    if grid.separator == " ":  # White space cannot show which cell is empty. The last line may be cut off.
+        width = min(width, int(np.median(widths)))
+        wrong[:-1] |= (widths[:-1] < width) & outline.has_figures(width - 1).any()
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise ValueError(
+            f"{grid.source}, line {grid.lines[body[row]]}: it has {widths[row]} cells, where {width} are expected. "
+            "Give every column a name and every row a cell for it. If the cells are split wrongly, as at decimal "
+            "commas, give the --separator."
+        )
 
 
-def _first_data_row(rows: list[Row]) -> int | None:
-    """Settings above a table, such as "Rate,100", hold numbers too. They end at a row of names."""
-    data = [n for n, row in enumerate(rows) if is_data(row) and not _is_comment(row)]
-    if not data:
-        return None
-    width = Counter(len(rows[n][1]) for n in data[len(data) // 2 :]).most_common(1)[0][0]
-    numeric = Counter(not is_number(rows[n][1][0]) for n in data).most_common(1)[0][0] is False
-    for n in data:
-        cells = rows[n][1]
-        labelled = numeric and not (is_number(cells[0]) or is_missing(cells[0]))
-        if n > 0 and n - 1 not in data and len(rows[n - 1][1]) >= width and not labelled:
-            return n
-        if len(cells) >= width and not labelled:
-            return n
-    return data[0]
+def _count_other_rows(outline: Outline, header: Header | None, notes: Notes) -> dict[int, Break]:
+    """Returns what interrupts the table."""
+    grid, body = outline.grid, outline.body
+    left = np.ones(len(grid.lines), bool)
+    left[body] = False
+    empty, heads = left & (outline.filled == 0), np.isin(grid.lines, header.lines if header else [])
+    within = np.arange(len(left)) < body[-1]
+    spellings = [outline.cells(row) for row in np.flatnonzero(heads)]
+    for row in np.flatnonzero(left & ~empty & within)[:: 1 if spellings else len(left)]:
+        heads[row] |= row > body[0] and outline.cells(row) in spellings
+    comments = left & outline.comment & ~heads
+    text = left & ~(empty | heads | comments)
+    unseen = (
+        grid.lines - np.arange(1, len(left) + 1) if grid.separator is None else np.zeros(len(left), np.int32)
+    )
+    notes.add(Kind.EMPTY_ROWS, grid.source, empty.sum() + unseen[-1])
+    for kind, rows in {
+        Kind.HEADERS: heads,
+        Kind.COMMENTS: comments,
+        Kind.TITLES: text & within,
+        Kind.FOOTER: text & ~within,
+    }.items():
+        notes.add(kind, grid.source, rows.sum(), line=int(grid.lines[rows.argmax()]))
 
-
-def _header(above: list[Row], width: int) -> Row | None:
-    """The nearest row that could name the columns, unless it only gives their units."""
-    wide = [
-        row for row in above[-3:] if len(row[1]) >= width - 1 and sum(c != "" for c in row[1]) > (width > 1)
-    ]
-    if len(wide) > 1 and all(_UNIT.fullmatch(str(cell)) for cell in wide[-1][1]):
-        wide.pop()
-    return wide[-1] if wide else None
-
-
-def _names(source: str, header: Row) -> list[str]:
-    line, cells = header
-    cells = [" ".join(str(cell).split()) for cell in cells]
-    cells[0] = cells[0].lstrip("#%/ ") if len(cells[0]) > 1 else cells[0]
-    names = [cell or f"column_{n}" for n, cell in enumerate(cells)]
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"{source}, line {line}: two columns are named {twice[0]!r}. Rename one.")
-    return names
+    # A line without separators is no row of cells, unless the table has only one column.
+    cells = np.cumsum(empty & (grid.widths >= min(2, outline.usual))) + unseen
+    places = np.flatnonzero(np.diff(grid.lines[body]) > 1)
+    if 2 * len(places) > len(body):  # The lines are spaced out throughout.
+        return {}
+    empties, titles = (
+        counts[body[places + 1]] - counts[body[places]] for counts in (cells, np.cumsum(heads | text))
+    )
+    return {int(n) + 1: Break(int(e), bool(t)) for n, e, t in zip(places, empties, titles, strict=True)}

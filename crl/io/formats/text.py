@@ -1,13 +1,15 @@
 """Reads a text file line by line, with errors that name the file and the line."""
 
-import codecs
 import math
 import os
 from pathlib import Path
 from typing import NamedTuple
 
+from bs4 import UnicodeDammit
+
 Source = str | os.PathLike[str]
 
+PADDING = "\0\x1a"  # Loggers fill a file up with zeros, and DOS ends it with Ctrl-Z.
 _LARGEST_FILE = 2**29
 _LARGEST_NUMBER = 1e30
 
@@ -37,12 +39,8 @@ class Line(NamedTuple):
 
 
 def decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+    """A byte-order mark decides, and else the first encoding that fits. Latin-1 fits any bytes."""
+    return UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
 
 
 def read_text(path: Path) -> str:
@@ -50,7 +48,7 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} is not a file. Name one recording.")
     if path.stat().st_size > _LARGEST_FILE:
         raise ValueError(f"{path} is larger than 512 MiB. Split it, or save it as Parquet or HDF5.")
-    text = decode(path.read_bytes())
+    text = decode(path.read_bytes()).rstrip(PADDING)
     if "\0" in text:
         raise ValueError(f"{path} is not a text file. If it is an archive, unpack it first.")
     return text

@@ -8,23 +8,27 @@ import numpy as np
 
 from crl.io.formats.base import Format, Head, from_recording
 from crl.io.formats.text import Source, read_lines
-from crl.io.notes import Notes
+from crl.io.notes import Kind, Notes
 from crl.io.recording import Recording
 from crl.io.table import Table
 from crl.validation import check_positive
 
 _ROW = re.compile(r"(-?\d+[,;\t ] *){6}[0-3][,;\t ] *[0-4][,;\t ] *[1-3]")
 _COLUMNS = 9  # Frame, track, left, top, width, height, out of view, occlusion, category.
-_LONGEST_GAP = 15
+_LONGEST_GAP, _RATE = 15, 30.0
 
 
-def read_uavdt(path: Source, *, rate: float = 30.0) -> dict[int, Recording]:
+def read_uavdt(path: Source, *, rate: float = _RATE) -> dict[int, Recording]:
     """Reads each track as the velocity of its box's centre, in pixels a second, with y downwards.
 
     A gap of up to 15 frames is interpolated. A track with a longer one keeps its longest stretch, and one
     with a single frame is left out. The centres themselves are in `Recording.position`.
     """
     check_positive("rate", rate)
+    return _read_tracks(path, rate, Notes())
+
+
+def _read_tracks(path: Source, rate: float, notes: Notes) -> dict[int, Recording]:
     boxes: dict[int, dict[int, tuple[float, float]]] = {}
     for line in read_lines(path, comments=(), separators=',;"'):
         frame, track, left, top, width, height, *_ = line.numbers(_COLUMNS)
@@ -37,7 +41,10 @@ def read_uavdt(path: Source, *, rate: float = 30.0) -> dict[int, Recording]:
     for number, centres in sorted(boxes.items()):
         frames = np.sort(list(centres))
         frames = max(np.split(frames, np.flatnonzero(np.diff(frames) > _LONGEST_GAP + 1) + 1), key=len)
-        if len(frames) > 1:
+        name, kept = f"{Path(path).stem}:{number}", len(frames) * (len(frames) > 1)
+        notes.add(Kind.BROKEN_TRACKS, name, len(centres) - kept)
+        notes.add(Kind.SHORT_GAPS, name, frames[-1] + 1 - frames[0] - len(frames))
+        if kept:
             every, known = np.arange(frames[0], frames[-1] + 1), np.array([centres[n] for n in frames])
             position = np.stack([np.interp(every, frames, axis) for axis in known.T], 1)
             recordings[number] = Recording(
@@ -53,7 +60,8 @@ def _is_uavdt(head: Head) -> bool:
 
 
 def _tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
-    return (from_recording(path, str(number), track) for number, track in read_uavdt(path).items())
+    tracks = _read_tracks(path, _RATE, notes)
+    return (from_recording(path, str(number), track) for number, track in tracks.items())
 
 
 UAVDT = Format((".txt",), _is_uavdt, _tables)

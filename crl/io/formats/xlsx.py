@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from crl.io.formats.base import Format, Head, NoTable
-from crl.io.formats.grid import SAMPLED_ROWS, find_table, is_data, tidy_rows
+from crl.io.formats.base import Format, Found, Head, NoTable
+from crl.io.formats.grid import SAMPLED_ROWS, from_sheet, is_data, tidy_rows
 from crl.io.notes import Kind, Notes
-from crl.io.table import Table
 
 
-def read_workbook(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+def read_workbook(path: Path, key: str | None, notes: Notes) -> Iterator[Found]:
     import openpyxl
 
     with path.open("rb") as file:  # By name, openpyxl would go by the extension.
@@ -24,10 +23,7 @@ def read_workbook(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
     if not sheets:
         raise NoTable(f"{path} has no sheet with a table of numbers.")
     for title, rows in sheets.items():
-        if table := find_table(
-            f"{path}, sheet {title!r}", title if len(sheets) > 1 else "", rows, notes, None
-        ):
-            yield table
+        yield from_sheet(path, title, len(sheets) > 1, rows, notes)
 
 
 def _is_workbook(head: Head) -> bool:

@@ -89,7 +89,7 @@ def test_the_files_of_a_folder_are_known_by_their_content(tmp_path):
     data = read(tmp_path)
     assert data.groups == [f"dose_{dose}" for dose in (0.5, 1, 2, 2.5, 4, 8)]
     np.testing.assert_allclose(data.X, [X[:, None]] * 6)
-    assert data.plan.counts == {"other_files": 18, "backups": 2}
+    assert data.plan.counts == {"other_files": 18, "backups": 2, "headers": 5}
 
 
 def test_a_table_of_settings_does_not_outvote_recordings_of_an_unknown_extension(tmp_path):
@@ -97,7 +97,7 @@ def test_a_table_of_settings_does_not_outvote_recordings_of_an_unknown_extension
     for name in ("b.lvm", "c.lvm"):
         WAVE.to_csv(tmp_path / name, sep="\t", index=False)
     data = read(tmp_path)
-    assert (data.groups, data.plan.counts) == (["b", "c"], {"unlike_files": 1})
+    assert (data.groups, data.plan.counts) == (["b", "c"], {"unlike_files": 1, "headers": 2})
 
 
 COOLING = (20 + 60 * np.exp(-TIME / 3)).round(3)
@@ -197,7 +197,7 @@ def test_a_dead_channel_is_left_out_and_a_dead_trial_too():
     trials = pd.concat([WAVE.assign(trial=1), WAVE.assign(trial=2, x=-999)]).assign(dead=-999)
     data = read(trials)
     assert (data.columns, data.groups) == (("x",), ["table:1"])
-    assert data.plan.counts == {"placeholders": 40, "empty_recordings": 1}
+    assert data.plan.counts == {"placeholders": 40, "incomplete_ends": 40, "empty_recordings": 1}
 
 
 def test_the_option_missing_names_the_placeholders(tmp_path):
@@ -205,7 +205,7 @@ def test_the_option_missing_names_the_placeholders(tmp_path):
     blanked = read(path, missing=[0])
     assert read(path, like=blanked).X[0][20, 0] == pytest.approx(5 + X[20], abs=0.03)
     assert read(path, like=blanked, missing=()).X[0][20, 0] == 0
-    for words, said in {"-1,0": "as missing: 1 cell", "none": "Rate: 10", "nil": "takes numbers"}.items():
+    for words, said in {"-1,0": "as missing: 1 cell", "none": "Rate: 10", "inf": "finite numbers"}.items():
         assert said in CliRunner().invoke(app, ["inspect", str(path), "--missing", words]).output
 
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.io import savemat
 
-from crl.io import read, reading
+from crl.io import building, read
 from crl.io.formats import arrays
 
 TIME = np.arange(20) / 4
@@ -200,10 +200,10 @@ def test_the_rate_follows_the_signal_and_carries_over():
 
 @pytest.mark.parametrize("write", [binary(lambda file: np.save(file, X)), hdf5({"x": X})])
 def test_arrays_come_in_batches(write, saved, monkeypatch):
-    sizes, add = [], reading._DatasetBuilder.add
+    sizes, add = [], building.DatasetBuilder.add
     monkeypatch.setattr(arrays, "_NUMBERS_A_BATCH", 40)
     monkeypatch.setattr(
-        reading._DatasetBuilder, "add", lambda *call: sizes.append(len(call[3].trials)) or add(*call)
+        building.DatasetBuilder, "add", lambda *call: sizes.append(len(call[3].trials)) or add(*call)
     )
     np.testing.assert_array_equal(read(saved(write)).X, X)
     assert sizes == [20, 20]

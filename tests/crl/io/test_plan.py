@@ -33,7 +33,7 @@ def test_every_column_has_a_role_and_a_reason():
         ("row", "ignored", "row_numbers"),
         ("input_0", "input", "name"),
         ("gain", "ignored", "constant"),
-        ("operator", "ignored", "no_numbers"),
+        ("operator", "label", "no_numbers"),
     }
     assert (data.plan.layout.rate, data.plan.rate_reason, data.plan.recorded_rates) == (4, "signal", (4, 4))
 
@@ -58,6 +58,8 @@ def test_what_is_left_out_is_counted_and_inspect_prints_it(tmp_path):
     assert read(tmp_path).plan.counts == {
         "other_files": 1,
         "footer": 1,
+        "headers": 1,
+        "empty_recordings": 1,
         "rows_without_time": 1,
         "repeated_rows": 2,
         "incomplete_ends": 2,
@@ -65,7 +67,7 @@ def test_what_is_left_out_is_counted_and_inspect_prints_it(tmp_path):
         "short_pieces": 4,
     }
     printed = CliRunner().invoke(app, ["inspect", str(tmp_path)]).output
-    assert "trial    trial (known by its name)" in printed
+    assert "trial     trial (known by its name)" in printed
     assert "Left out stretches of under 6 frames: 4 rows" in printed
 
 
@@ -109,3 +111,72 @@ def test_a_new_format_needs_one_entry(tmp_path, monkeypatch):
     (tmp_path / "a.log8").write_bytes(b"LOG8" + bytes(range(8)))
     data = read(tmp_path / "a.log8")
     assert (data.X[0][:, 0].tolist(), data.rate) == (list(range(8)), 50)
+
+
+def test_labels_and_covariates_describe_each_recording():
+    frame = DROPS.assign(
+        mass=DROPS["drop"] / 4, ball=DROPS["drop"].map({1: "golf", 2: "tennis"}), heat=range(40)
+    )
+    data = read(frame, labels="heat", ignore="ba*")
+    assert data.labels.to_dict("list") == {"heat": [0, 20], "mass": [0.25, 0.5]}
+    assert (data.columns, data.plan.names("covariate")) == (("x",), ["mass", "heat"])
+    assert read(frame).labels["ball"].to_dict() == {"table:1": "golf", "table:2": "tennis"}
+
+
+def test_units_are_planned_saved_and_held_against_other_files(tmp_path):
+    for unit in ("mm", "cm"):
+        lines = DROPS[:20].to_csv(index=False).replace("\n", f"\n,ms,{unit}\n", 1)
+        (tmp_path / unit).write_text("Rig 2\n" + lines)
+    data = read(tmp_path / "mm")
+    assert (data.plan.units, data.plan.shapes) == ({"time": "ms", "x": "mm"}, (("2-3", ",", "long"),))
+    assert all(
+        words in data.explain() for words in ("x [mm]", "header is in lines 2-3", "Of 23 rows, 20 reach")
+    )
+    assert saved_again(data.plan, tmp_path / "run.json") == data.plan
+    with pytest.raises(ValueError, match="'x' in cm, where the other recordings have it in mm"):
+        read(tmp_path / "cm", like=data)
+    assert read(tmp_path / "cm", like=data, units={"x": "mm"}).rate == 4000
+
+
+def test_a_file_holds_options_and_typed_ones_override_it(tmp_path):
+    DROPS.assign(y=DROPS["x"] ** 2).to_csv(table := tmp_path / "a.csv", index=False)
+    (plan := tmp_path / "plan.toml").write_text(
+        'trial = "drop"\nignore = ["y"]\nfile-rate = 3\n[units]\ntime = "min"\n'
+    )
+    data = read(table, plan=plan)
+    assert (data.columns, data.rate) == (("x",), pytest.approx(4 / 60, rel=1e-4))
+    assert read(table, plan=plan, ignore="x").columns == ("y",)
+    printed = (
+        CliRunner().invoke(app, ["inspect", str(table), "--plan", str(plan), "--unit", "time=ms"]).output
+    )
+    assert "Rate: 4000 frames" in printed
+    assert "Columns: 1 (x)" in printed
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("time: t", "is not TOML"),
+        ('colums = ["x"]', "no use for 'colums'"),
+        ('rate = "fast"', "rate must be"),
+        ("units = 3", "units must be a table"),
+        ('header = "3-1"', "header must be"),
+        ('separator = ";;"', "separator must be"),
+        ('layout = "wide"', "layout must be"),
+        ('units = {time = "furlongs"}', "no unit of time"),
+    ],
+)
+def test_a_faulty_plan_is_named(content, message, tmp_path):
+    (plan := tmp_path / "plan.toml").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        read(DROPS, plan=plan)
+
+
+def test_one_sheet_of_a_workbook(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
+        pd.DataFrame({"mass": [1, 2], "size": [5, 3]}).to_excel(book, sheet_name="balls", index=False)
+        DROPS.to_excel(book, sheet_name="Drops", index=False)
+    with pytest.raises(ValueError, match="--sheet"):
+        read(path)
+    data = read(path, sheet="drops")
+    assert (data.groups, data.plan.counts["unused_sheets"]) == (["a:Drops:1", "a:Drops:2"], 1)

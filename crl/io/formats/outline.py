@@ -1,0 +1,232 @@
+"""Tells the rows of a table from the titles, comments and footers around and between them."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from crl.io.cells import MISSING, Cells, as_text, matches
+from crl.io.names import fold
+from crl.io.numbers import NUMBER
+from crl.io.times import TIME, series_in
+from crl.io.vocabulary import SUBJECT, TRIAL, names_a_clock
+
+Rows = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+FIGURE = f"{NUMBER}|{TIME}"  # A number or a time.
+_EMPTY, _ABSENT, _FIGURE, _WORD = range(4)
+_COMMENT = r"^(#|//|%|[-=_*]{4})"
+_SUMMARY = (
+    r"(?i)^((grand |sub)?totals?|sum(me)?|mean|average|avg|median|sd|sem|std|stdev|gesamt|mittelwert|moyenne"
+    r"|min(imum)?|max(imum)?|count)([ .:(]|$)"
+)
+_LEAST_ROWS = 6  # Fewer make no recording.
+
+
+class Grid(NamedTuple):
+    """Every row of a text file or a sheet, split into cells."""
+
+    source: str
+    columns: list[Cells]
+    lines: Rows  # A sheet's empty rows are left out.
+    widths: np.ndarray  # How many cells each row has, with the empty ones.
+    separator: str | None = None
+    spaced: Sequence[str] = ()  # The first lines as written, where white space separates the cells.
+
+
+class Outline:
+    """Sorts the rows by which of their cells hold figures, and which words.
+
+    `below` is the last line of the header, if an option gives it. With `headless`, one says that there is none.
+    """
+
+    def __init__(self, grid: Grid, below: int | None, headless: bool) -> None:
+        self.grid, self.texts = grid, [as_text(column) for column in grid.columns]
+        self.kinds = np.zeros((len(grid.lines), len(self.texts)), np.int8, order="F")
+        for n, text in enumerate(self.texts):
+            self.kinds[:, n] = np.where(matches(text, FIGURE), _FIGURE, _WORD)
+            rest = np.flatnonzero(self.kinds[:, n] == _WORD)
+            cells = text.take(rest)
+            self.kinds[rest[matches(cells, MISSING)], n] = _ABSENT
+            self.kinds[rest[~matches(cells, ".")], n] = _EMPTY
+        self.filled = np.count_nonzero(self.kinds, 1)
+        self.comment = matches(self.texts[0], _COMMENT) & ~matches(
+            self.texts[0], "(?i)^#(n/a|nv|.*[!?]|##+)$"
+        )
+        self.weights = self._weights(below)
+        self.body: Rows = np.zeros(0, np.intp)
+        self.top = 0  # No row above this one can belong to the header.
+        if self.weights.any():
+            self._find_numeric_columns()
+            self._find_body(below, headless)
+
+    def cells(self, row: int) -> list[str]:
+        return [text[row].as_py() for text in self.texts]
+
+    def share_filled(self) -> np.ndarray:
+        """Of each column, within the table."""
+        return np.array([np.count_nonzero(kinds[self.body]) for kinds in self.kinds.T]) / len(self.body)
+
+    def has_figures(self, first: int) -> Mask:
+        """For each row of the table, from this column on."""
+        return (self.kinds[:, first:] == _FIGURE).any(1)[self.body]
+
+    def _weights(self, below: int | None) -> np.ndarray:
+        """How much each row looks like one of a table. A setting, such as "Gain,5", has a name of its own."""
+        weights = np.count_nonzero(self.kinds == _FIGURE, 1).astype(np.float32) ** 2
+        named = np.flatnonzero(self.kinds[:, 0] == _WORD)
+        weights[named[self._repeats(0, named) == 1]] *= 0.05
+        weights[self.comment & matches(self.texts[0], r"^(#|//|%)+( |$)")] *= 1e-4
+        if below is not None:
+            weights[self.grid.lines <= below] = 0
+            weights[np.flatnonzero(weights >= 0.01)[_LEAST_ROWS:]] *= 1e-9  # A larger table may follow.
+        return weights
+
+    def _repeats(self, column: int, rows: Rows) -> np.ndarray:
+        """How often each of these rows' cells comes among them."""
+        text = self.texts[column].take(rows)
+        codes = np.asarray(pc.index_in(text, pc.unique(text)), np.intp)
+        return np.bincount(codes)[codes]
+
+    def _find_numeric_columns(self) -> None:
+        """The table's rows are those with the commonest pattern of words."""
+        kinds, rows = self.kinds, np.flatnonzero(self.weights)
+        patterns = np.packbits(np.ascontiguousarray(kinds == _WORD), 1)[rows]
+        _, groups, sizes = np.unique(patterns.view(f"V{patterns.shape[1]}").ravel(), False, True, True)
+        typical = rows[
+            groups == np.argmax(np.bincount(groups, self.weights[rows]) * np.minimum(sizes, 5) ** 3)
+        ]
+        heavy = typical[self.weights[typical] >= np.mean(self.weights[typical], dtype=np.float64) / 2]
+        self.usual = int(np.median(self.filled[heavy]))
+        numeric = [n for n in range(kinds.shape[1]) if (kinds[heavy, n] == _FIGURE).any()]
+        self.lead = next(n for n in range(kinds.shape[1]) if kinds[heavy, n].any())
+        while len(numeric) > 1 and self._holds_labels(numeric[0], numeric[1]):
+            del numeric[0]
+        self.first = kinds[:, numeric[0]]
+        self.figures, self.clashes, self.absent = (
+            sum((kinds[:, n] == kind for n in numeric), np.zeros(len(kinds), np.int16))
+            for kind in (_FIGURE, _WORD, _ABSENT)
+        )
+        if numeric[0] > 0:  # A trial may be named #2.
+            like_data = (self.filled >= self.usual) & (self.clashes == 0) & (self.figures > 0)
+            spaced = matches(self.texts[0], r"^(#|//|%)+( |$)") & (self.comment[heavy].mean() < 0.5)
+            self.comment = self.comment & (spaced | ~like_data)
+
+    def _holds_labels(self, column: int, following: int) -> bool:
+        """Such as 1, 2 and "control": a word that comes in row after row, or in many."""
+        rows = np.flatnonzero((self.kinds[:, column] == _WORD) & (self.kinds[:, following] == _FIGURE))
+        rows = rows[
+            (self.filled[rows] >= self.usual) & ~matches(self.texts[column].take(rows), r"^(#|//|%)+( |$)")
+        ]
+        rows = rows[self._repeats(column, rows) >= 3]
+        return bool((rows[2:] - rows[:-2] == 2).any() or len(rows) > 0.2 * np.count_nonzero(self.weights))
+
+    def _find_body(self, below: int | None, headless: bool) -> None:
+        live = ~self.comment & (self.filled > 0) & (self.grid.lines > (below or 0))
+        fits = live & (self.figures > 0) & (self.first != _WORD) & (self.clashes <= self.figures)
+        heading = (
+            live
+            & ~fits
+            & (self.first != _FIGURE)
+            & (self.filled >= max(min(2, self.usual), 0.6 * self.usual))
+        )
+        numbered = np.flatnonzero(heading & (self.clashes <= self.figures))
+        heading[numbered[:1000]] = [
+            names_a_clock(self.texts[self.lead][row].as_py()) for row in numbered[:1000]
+        ]
+        heading[numbered[1000:]] = False
+        heading &= self.clashes > 0
+        if not fits.any():
+            return
+        summary = matches(self.texts[self.lead], _SUMMARY)
+        hollow = live & (self.figures == 0) & (self.clashes == 0) & (self.grid.widths >= min(2, self.usual))
+        # A row with a word among its numbers stays, so that the error can name the cell.
+        flawed = (
+            live & ~summary & (self.figures > 0) & ((self.first == _FIGURE) | (self.filled >= self.usual))
+        )
+        stays, lost = fits | hollow | flawed, hollow & (self.absent > 0)
+
+        blocks, headings = self._choose_blocks(
+            np.flatnonzero(fits | lost), fits, np.flatnonzero(heading), below
+        )
+        rows = np.concatenate([np.arange(block[0], block[-1] + 1) for block in blocks])
+        rows = rows[stays[rows]]
+        self.top = int(np.flatnonzero(fits[: rows[0]]).max(initial=-1)) + 1
+        if below is None and not headless:
+            under_a_header = headings[0] >= 0 and self.filled[headings[0]] >= self.usual - 1
+            while len(rows) > 1 and not under_a_header and self._is_above(rows[0], rows[1]):
+                rows = rows[1:]
+        while len(rows) > 1 and self._is_footer(rows[-1], rows):
+            rows = rows[:-1]
+        self.body = rows
+
+    def _choose_blocks(
+        self, rows: Rows, fits: Mask, headings: Rows, below: int | None
+    ) -> tuple[list[Rows], list[int]]:
+        """Rows under the same header are one table. Returns its blocks, and their headers' last rows."""
+        above = np.searchsorted(headings, rows)
+        tables: dict[tuple[str, ...], list[tuple[Rows, int]]] = {}
+        for block in np.split(rows, np.flatnonzero(np.diff(above)) + 1):
+            if fits[block].any():
+                place = np.searchsorted(headings, block[0]) - 1
+                row = (
+                    headings[place]
+                    if place >= 0
+                    else np.searchsorted(self.grid.lines, below or 0, "right") - 1
+                )
+                tables.setdefault(tuple(map(fold, self.cells(row))) if row >= 0 else (), []).append(
+                    (block, row)
+                )
+        sizes = {key: np.concatenate([block for block, _ in blocks]) for key, blocks in tables.items()}
+        main = (
+            next(iter(tables))
+            if below is not None
+            else max(sizes, key=lambda key: self.weights[sizes[key]].sum())
+        )
+        for key, own in sizes.items():
+            alike = np.median(self.filled[own]) == self.usual and np.median(self.weights[own]) >= np.median(
+                self.weights[sizes[main]]
+            )
+            large = self.weights[own].sum() > 0.25 * self.weights[sizes[main]].sum()
+            if (
+                below is None
+                and key != main
+                and max(len(block) for block, _ in tables[key]) >= _LEAST_ROWS
+                and (alike or large)
+            ):
+                first, second = sorted(self.grid.lines[each[0]] for each in (own, sizes[main]))
+                raise ValueError(
+                    f"{self.grid.source} holds two tables with different headers, whose numbers begin in the lines "
+                    f"{first} and {second}. Choose one by its header's line, as in --header {second - 1}."
+                )
+        return [block for block, _ in tables[main]], [row for _, row in tables[main]]
+
+    def _is_above(self, row: int, following: int) -> bool:
+        """A lone number, or a header whose names are numbers: times, channels, or pandas' 0, 1, 2."""
+        cells, kinds = self.cells(row), self.kinds[row]
+        if self.filled[row] < 0.6 * self.usual and self.grid.widths[row] < self.grid.widths[following]:
+            return True
+        figures = [cell for cell, kind in zip(cells, kinds, strict=True) if kind == _FIGURE]
+        if len(figures) > 1 and figures == list(map(str, range(len(figures)))) and kinds[self.lead] != _WORD:
+            return True
+        label = cells[self.lead]
+        if kinds[self.lead] == _FIGURE or label == self.cells(following)[self.lead]:
+            return False
+        if row > 0 and self.figures[row - 1] >= self.figures[row]:  # Only one row of numbers is a header.
+            return False
+        known = names_a_clock(label) or TRIAL.fullmatch(fold(label)) or SUBJECT.fullmatch(fold(label))
+        return len(figures) >= (2 if known else 4) and series_in(figures) is not None
+
+    def _is_footer(self, row: int, rows: Rows) -> bool:
+        if self.filled[row] == 1 == self.grid.widths[row] < self.usual:
+            return True
+        for column in np.flatnonzero(self.kinds[row] == _WORD).tolist():
+            cell = self.texts[column][row].as_py()
+            apart = re.match(_SUMMARY, cell) or (column == self.lead and self.filled[row] < self.usual - 1)
+            if apart and self._repeats(column, rows[-1000:])[-1] == 1:
+                return True
+        return False
