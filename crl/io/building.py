@@ -4,13 +4,14 @@ from collections import Counter
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crl.io import sampling, summary
 from crl.io.angles import find_circle
-from crl.io.cells import as_text
+from crl.io.cells import as_text, release_memory, take
 from crl.io.constants import find_constants, find_residues
 from crl.io.dataset import Dataset
 from crl.io.dropouts import flag_dropouts
@@ -20,7 +21,7 @@ from crl.io.formats.base import NoTable
 from crl.io.names import listed
 from crl.io.notes import SKIPPED_LINES, Kind, Notes, totals
 from crl.io.numbers import read_numbers
-from crl.io.plan import Plan, Reason
+from crl.io.plan import Layout, Plan, Reason, Role
 from crl.io.planning import Planner
 from crl.io.rates import SLOWER, choose_rate
 from crl.io.sampling import Piece
@@ -69,29 +70,25 @@ class DatasetBuilder:
         planner = self.planner
         table = make_long(table, planner.asked)
         keys, described = planner.plan(table)
+        release_memory(table.rows)
         self.rows += table.rows
         self.computed |= table.computed
-        first_rows = {}
-        for trial in split_trials(table, keys, planner.layout, self.notes):
+        first_rows = np.unique(keys.trials.codes, return_index=True)[1] if described else np.zeros(0, int)
+        labels = {table.names[n]: _cells_at(table, n, first_rows, planner.layout) for n in described}
+        for place, trial in enumerate(split_trials(table, keys, planner.layout, self.notes)):
             name = ":".join(filter(None, [stem, table.part, trial.label]))
-            self.files[name], first_rows[name] = path, trial.first_row
+            self.files[name] = path
+            for column, cells in labels.items():
+                self.labels.setdefault(column, {})[name] = cells[place]
             if not trial.timed and planner.asked.rate and planner.earlier is None:
                 # --rate says what the file does not.
                 planner.layout = replace(planner.layout, file_rate=planner.asked.rate)
                 trial = trial._replace(times=trial.times / planner.asked.rate, timed=True)
             self.timed.setdefault(trial.timed, table.source)
             self._add_trial(name, trial, table.source)
-        rows = np.array(list(first_rows.values()))
-        for n in described:
-            numbers = read_numbers(table, n, planner.layout)
-            cells = (
-                as_text(table.columns[n].take(rows)).to_pylist()
-                if numbers is None
-                else numbers[rows].tolist()
-            )
-            self.labels.setdefault(table.names[n], {}).update(zip(first_rows, cells, strict=True))
 
     def finish(self) -> Dataset:
+        release_memory(self.rows)
         planner = self.planner
         planner.check_that_tables_agree()
         if planner.layout.resample:
@@ -200,8 +197,9 @@ class DatasetBuilder:
         if constant.any():
             names = list(compress((*layout.columns, *layout.inputs), constant))
             levels = np.array([np.fmax.reduce(piece.values[:, constant]) for piece in self.pieces])
+            marks = [name for name, role in self.planner.columns if role == Role.TRIAL]
             for name, own in zip(names, levels.T, strict=True):
-                if not (self.computed or np.allclose(own, own[0], 1e-12, 0)):
+                if name not in marks and not (self.computed or np.allclose(own, own[0], 1e-12, 0)):
                     self.labels[name] = {
                         piece.recording: level for piece, level in zip(self.pieces, own, strict=True)
                     }
@@ -228,3 +226,10 @@ class DatasetBuilder:
             self.rows + sum(counts.get(kind, 0) for kind in SKIPPED_LINES),
             sum(len(piece.frames) - piece.spare_rows for piece in self.pieces),
         )
+
+
+def _cells_at(table: Table, column: int, rows: NDArray[np.intp], layout: Layout) -> list[Any]:
+    numbers = read_numbers(table, column, layout)
+    return (
+        as_text(take(table.columns[column], rows)).to_pylist() if numbers is None else numbers[rows].tolist()
+    )

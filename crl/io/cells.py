@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +21,7 @@ _NOT_FINITE = r"[-+]?(nan(\(\w*\))?|inf(inity)?|∞|1[.,]#(inf|ind|qnan|snan)0*)
 _OVERLOAD = r"[-+]?(overflow|overload|ovrflw|ovld|over)"
 _SPREADSHEET = r"#(n/a|nv|(div/0|value|wert|valeur|num|zahl|nombre|ref|bezug|null)!|name\?|##+)"
 MISSING = f"(?i)^({_ABSENT}|{_NOT_FINITE}|{_OVERLOAD}|{_SPREADSHEET})$"
+_LONG_RUN = 1000
 _REAL = ("floating", "integer", "mixed-integer-float", "decimal", "boolean")
 
 
@@ -61,10 +64,35 @@ def _spell(cell: Any) -> str:
 
 
 def take(cells: Cells, rows: NDArray[np.intp]) -> Cells:
-    """A run of rows is not copied."""
-    if len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
-        return cells[rows[0] : rows[-1] + 1]
-    return cells.take(rows)
+    """A run of rows is not copied, nor are a few runs of text."""
+    jumps = np.flatnonzero(np.diff(rows) != 1) + 1
+    if len(rows) == 0 or len(jumps) > len(rows) / _LONG_RUN * is_text(cells):
+        return cells.take(rows) if is_text(cells) else cells[rows]
+    runs = [cells[run[0] : run[-1] + 1] for run in np.split(rows, jumps)]
+    return concatenate(runs) if len(runs) > 1 else runs[0]
+
+
+def concatenate(texts: Iterable[Text]) -> Text:
+    return pa.chunked_array(
+        [chunk for text in texts for chunk in getattr(text, "chunks", [text])], pa.string()
+    )
+
+
+@contextmanager
+def shared_memory_pool() -> Iterator[None]:
+    """Arrow's own allocator keeps what it has freed from NumPy, which doubles the memory of a reading."""
+    before = pa.default_memory_pool()
+    pa.set_memory_pool(pa.system_memory_pool())
+    try:
+        yield
+    finally:
+        pa.set_memory_pool(before)
+
+
+def release_memory(rows: int) -> None:
+    """Hands the holes between a large table's buffers back to the system."""
+    if rows > 20 * _LONG_RUN:
+        pa.system_memory_pool().release_unused()
 
 
 def first_filled(cells: Cells) -> str:

@@ -50,13 +50,13 @@ def read_numbers(table: Table, column: int, layout: Layout) -> Floats | None:
 
 def _parse(table: Table, column: int, layout: Layout) -> Floats | None:
     text = table.columns[column]
-    with suppress(pa.ArrowInvalid):
-        values = np.asarray(pc.cast(text, pa.float64())).copy()
-        if _decimal_mark(table, column, text, layout) != ",":
-            return values
+    if (values := _parse_plain(table, column, text, layout)) is not None:
+        return values
     absent = matches(text, MISSING)
     if layout.missing_words:
         absent = absent | np.asarray(pc.is_in(pc.utf8_lower(text), pa.array(layout.missing_words)))
+    if (values := _parse_plain(table, column, pc.if_else(absent, "nan", text), layout)) is not None:
+        return values
     parts = pc.extract_regex(text, NUMBER)
     digits = _digits(parts)
     point, comma = (matches(digits, _WITH[mark]) for mark in ".,")
@@ -88,6 +88,17 @@ def _parse(table: Table, column: int, layout: Layout) -> Floats | None:
     return np.negative(values, out=values, where=matches(signs, r"[-−–]|\(\)"))
 
 
+def _parse_plain(table: Table, column: int, text: Text, layout: Layout) -> Floats | None:
+    """The quick way, for bare numbers without marks between their thousands."""
+    marks = [mark for mark in ".," if pc.any(pc.match_substring(text, mark)).as_py()]
+    if len(marks) < 2:
+        with suppress(pa.ArrowInvalid):
+            values = pc.cast(pc.replace_substring(text, ",", ".") if marks == [","] else text, pa.float64())
+            if not marks or _decimal_mark(table, column, text, layout) in (None, *marks):
+                return np.asarray(values).copy()
+    return None
+
+
 def _part(parts: Text, name: str) -> Text:
     return pc.fill_null(pc.struct_field(parts, name), "")
 
@@ -101,8 +112,10 @@ def _decimal_mark(table: Table, column: int, digits: Text, layout: Layout) -> st
     """An option decides, then the column's other cells, and then the table's. None if no cell needs one."""
     if layout.decimal:
         return layout.decimal
-    if (shown := _marks_in(digits[:100])) == {"."} or not (unclear := matches(digits, _UNCLEAR)).any():
-        return "." if shown == {"."} else None
+    if len(shown := _marks_in(digits[:1000])) == 1:
+        return shown.pop()
+    if not (unclear := matches(digits, _UNCLEAR)).any():
+        return None
     shown = _marks_in(digits)
     for other in filter(is_text, table.columns):
         shown = shown or _marks_in(_digits(pc.extract_regex(other[:_SURVEYED_ROWS], NUMBER)))

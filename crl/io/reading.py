@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from crl.io.building import DatasetBuilder
+from crl.io.cells import shared_memory_pool
 from crl.io.dataset import Dataset
 from crl.io.files import find_files
 from crl.io.formats.dataframe import from_frame
@@ -95,6 +96,7 @@ def read(
     return read_dataset(sources, make_layout(given, plan), None if like is None else like.plan)
 
 
+@shared_memory_pool()
 def read_dataset(
     sources: Any, asked: Layout, earlier: Plan | None = None, least: int = LEAST_FRAMES
 ) -> Dataset:

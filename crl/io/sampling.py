@@ -13,7 +13,7 @@ from crl.io.table import check_size
 from crl.validation import Floats
 
 SAME_RATE = 0.01
-_FILLED_SHARE, _FILLED_STEPS = 0.05, (3, 12)
+_FILLED_SHARE, _FILLED_STEPS, _SAMPLED_ROWS = 0.05, (3, 12), 20_000
 
 
 class Piece(NamedTuple):
@@ -113,18 +113,20 @@ def _are_rounded(times: Floats, steps: Floats) -> bool:
 
 
 def _fillable_steps(values: Floats) -> int:
-    """The most steps that a gap may lack. Over more than the fewest, the signal must move by under its spread."""
+    """The most steps that a gap may lack. Past the fewest, the signal must move by under its spread."""
     least, most = _FILLED_STEPS
-    sample = np.ma.masked_invalid(values[:20_000])
-    spread = sample.var(0)
-    for count in range(int(np.clip(round(_FILLED_SHARE * len(values)), least, most)), least, -1):
-        moves, noise = (((sample[lag:] - sample[:-lag]) ** 2).mean(0) for lag in (count + 1, 1))
-        turned = ((sample[count // 2 :] - sample[: -(count // 2)]) ** 2).mean(
-            0
-        )  # A whole cycle may fit the gap.
-        if not np.ma.filled(np.maximum(moves, turned) - noise > spread, False).any():
-            return count
-    return least
+    most = min(most, round(_FILLED_SHARE * len(values)))
+    sample = values[:_SAMPLED_ROWS]
+
+    def mean_square(x: Floats) -> Floats:
+        return np.nansum(x**2, 0) / np.isfinite(x).sum(0).clip(1)
+
+    variance = mean_square(sample - np.nansum(sample, 0) / np.isfinite(sample).sum(0).clip(1))
+    noise = mean_square(np.diff(sample, axis=0))  # White noise adds as much at every lag.
+    for lag in range(2, most + 2) if most > least else ():
+        if (np.abs(mean_square(sample[lag:] - sample[:-lag]) - noise) > variance).any():
+            return max(least, lag - 2)
+    return max(least, most)
 
 
 def _on_a_grid(

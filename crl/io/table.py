@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crl.io.cells import Cells, settle
+from crl.io.cells import Cells, release_memory, settle
 from crl.io.names import fold, listed
 from crl.io.plan import Shape
 
@@ -44,9 +44,14 @@ class Table:
         check_size(self.source, self.rows, len(self.names))
         object.__setattr__(self, "columns", [settle(cells) for cells in self.columns])
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return len(self.columns[0]) if self.columns else 0
+
+    def discard_cells(self) -> None:
+        """Frees them once they are numbers, although the format that yielded the table still holds it."""
+        object.__setattr__(self, "columns", ())
+        release_memory(self.rows)
 
     def error(self, row: int, problem: str) -> ValueError:
         place = f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"

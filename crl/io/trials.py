@@ -22,7 +22,6 @@ class Trial(NamedTuple):
     times: Floats  # [row], rising. In rows, unless `timed`.
     frames: NDArray[np.intp]  # [row]: its place among the trial's rows in the file.
     timed: bool
-    first_row: int  # In the table.
 
 
 def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iterator[Trial]:
@@ -30,13 +29,14 @@ def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iter
     values = np.empty((table.rows, len(names)))
     for n, name in enumerate(names):
         values[:, n] = _measurements(table, name, layout, notes)
+    table.discard_cells()
     lost = np.zeros(table.rows * (layout.empty_rows == "missing"))
     for row, between in table.breaks.items() if len(lost) else ():
         lost[row] = between.empty_rows
     rate = table.rate or layout.file_rate or table.usual_rate
     groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     for label, rows in zip(labels, groups, strict=True):
-        frames, own = np.arange(len(rows)), take(values, rows) if np.ptp(rows) < len(rows) else values[rows]
+        frames, own = np.arange(len(rows)), take(values, rows)
         if clock.times is not None:
             times = take(clock.times, rows)
         else:
@@ -52,7 +52,6 @@ def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iter
             times / rate if rate and not clock.timed else times,
             frames,
             clock.timed or rate is not None,
-            int(rows[0]),
         )
 
 

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 import pyarrow as pa
 
-from crl.io.cells import Cells, as_text, first_filled, is_text, matches, read_labels
+from crl.io.cells import Cells, as_text, concatenate, first_filled, is_text, matches, read_labels
 from crl.io.names import fold, listed
 from crl.io.numbers import NUMBER
 from crl.io.plan import Layout
@@ -314,5 +314,4 @@ def _from_columns(table: Table, recordings: Recordings) -> Table:
 def _joined(columns: Sequence[Cells]) -> Cells:
     if not any(map(is_text, columns)) and len({cells.dtype.kind in "mM" for cells in columns}) == 1:
         return np.concatenate(columns)
-    texts = map(as_text, columns)
-    return pa.concat_arrays([chunk for text in texts for chunk in getattr(text, "chunks", [text])])
+    return pa.concat_arrays(concatenate(map(as_text, columns)).chunks)

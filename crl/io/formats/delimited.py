@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from crl.io.cells import Text, matches, take
+from crl.io.cells import Text, concatenate, matches, release_memory, take
 from crl.io.formats.base import Format, Found, Head
 from crl.io.formats.grid import SAMPLED_ROWS, find_table, is_data, tidy_rows
 from crl.io.formats.outline import FIGURE, Grid
@@ -20,7 +20,7 @@ from crl.io.notes import Notes
 from crl.io.plan import Layout
 from crl.io.table import Table, check_size
 
-_SAMPLED_BYTES = 1 << 18
+_SAMPLED_BYTES = _BLOCK_BYTES = 1 << 18
 _SPARE_CELLS = 1 << 16
 # A cell that holds no separator, but for a decimal comma or commas between thousands.
 _WHOLE = re.compile(r"[^\t;|,]*(,\d+[^\t;|,.]*)?|\W*\d{1,3}(,\d{3})+(\.\d*)?")
@@ -56,18 +56,22 @@ def _split(path: Path, separator: str | None) -> Grid | None:
     content = _tidy(content, separator)
     width = Counter(len(_roughly_split(line, separator)) for line in sample).most_common(1)[0][0]
     check_size(str(path), 0, width)
-    ends = np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n"))
+    blank = [line for line, text in enumerate(io.BytesIO(content), 1) if text == b"\n"]
+    count, padded = content.count(b"\n"), any(mark in content for mark in (b" ", b"\t", b"\xc2\xa0"))
+    release_memory(count)
     try:
         columns, widths = _columns(str(path), content, separator, width)
     except pa.ArrowInvalid:
-        raise ValueError(f"{path} has a row of over a megabyte. {_QUOTES}") from None
+        raise ValueError(f"{path} has a row of over {_BLOCK_BYTES:,} bytes. {_QUOTES}") from None
     del content
-    lines = np.arange(1, len(widths) + 1)
-    if len(ends) > len(widths):
+    release_memory(count)
+    lines = np.arange(1, len(widths) + 1, dtype=np.int32)
+    if count > len(widths):
         lines += _line_breaks_above(path, columns, separator)
-    widths[np.diff(ends, prepend=-1)[lines - 1] == 1] = 1
-    for n, column in enumerate(columns):
+    widths[np.isin(lines, blank)] = 1
+    for n, column in enumerate(columns if padded else ()):
         columns[n] = pc.utf8_trim_whitespace(column)
+    release_memory(count)
     return Grid(str(path), columns, lines, widths, separator, spaced)
 
 
@@ -128,7 +132,7 @@ def _columns(source: str, content: bytes, separator: str, width: int) -> tuple[l
         names = list(map(str, range(count)))
         return csv.read_csv(
             pa.BufferReader(text),
-            csv.ReadOptions(column_names=names, use_threads=False),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=_BLOCK_BYTES),
             csv.ParseOptions(
                 delimiter=separator,
                 newlines_in_values=True,
@@ -153,13 +157,10 @@ def _columns(source: str, content: bytes, separator: str, width: int) -> tuple[l
         if len(group) > most:
             group[most - 1 :] = [pc.binary_join_element_wise(*group[most - 1 :], " ")]
     for _ in range(most):
-        parts = [
-            group.pop(0).chunks if group else [pa.repeat("", size)]
-            for group, size in zip(groups, sizes, strict=True)
-        ]
-        columns.append(
-            take(pa.chunked_array([chunk for part in parts for chunk in part], pa.string()), order)
+        parts = (
+            group.pop(0) if group else pa.repeat("", size) for group, size in zip(groups, sizes, strict=True)
         )
+        columns.append(take(concatenate(parts), order))
     return columns, widths
 
 

@@ -172,15 +172,13 @@ def _count_other_rows(outline: Outline, header: Header | None, notes: Notes) -> 
     left = np.ones(len(grid.lines), bool)
     left[body] = False
     empty, heads = left & (outline.filled == 0), np.isin(grid.lines, header.lines if header else [])
-    within = np.arange(len(left)) < body[-1]
+    within = grid.lines < grid.lines[body[-1]]
     spellings = [outline.cells(row) for row in np.flatnonzero(heads)]
     for row in np.flatnonzero(left & ~empty & within)[:: 1 if spellings else len(left)]:
         heads[row] |= row > body[0] and outline.cells(row) in spellings
     comments = left & outline.comment & ~heads
     text = left & ~(empty | heads | comments)
-    unseen = (
-        grid.lines - np.arange(1, len(left) + 1) if grid.separator is None else np.zeros(len(left), np.int32)
-    )
+    unseen = grid.lines - np.arange(1, len(left) + 1) if grid.separator is None else np.zeros(1, int)
     notes.add(Kind.EMPTY_ROWS, grid.source, empty.sum() + unseen[-1])
     for kind, rows in {
         Kind.HEADERS: heads,
@@ -190,11 +188,11 @@ def _count_other_rows(outline: Outline, header: Header | None, notes: Notes) -> 
     }.items():
         notes.add(kind, grid.source, rows.sum(), line=int(grid.lines[rows.argmax()]))
 
+    places = np.flatnonzero(np.diff(grid.lines[body]) > 1)
+    if not 0 < 2 * len(places) <= len(body):  # The lines may be spaced out throughout.
+        return {}
     # A line without separators is no row of cells, unless the table has only one column.
     cells = np.cumsum(empty & (grid.widths >= min(2, outline.usual))) + unseen
-    places = np.flatnonzero(np.diff(grid.lines[body]) > 1)
-    if 2 * len(places) > len(body):  # The lines are spaced out throughout.
-        return {}
     empties, titles = (
         counts[body[places + 1]] - counts[body[places]] for counts in (cells, np.cumsum(heads | text))
     )

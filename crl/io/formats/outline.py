@@ -24,6 +24,7 @@ _SUMMARY = (
     r"(?i)^((grand |sub)?totals?|sum(me)?|mean|average|avg|median|sd|sem|std|stdev|gesamt|mittelwert|moyenne"
     r"|min(imum)?|max(imum)?|count)([ .:(]|$)"
 )
+_SURVEYED_ROWS = 10_000
 _LEAST_ROWS = 6  # Fewer make no recording.
 
 
@@ -48,12 +49,13 @@ class Outline:
         self.grid, self.texts = grid, [as_text(column) for column in grid.columns]
         self.kinds = np.zeros((len(grid.lines), len(self.texts)), np.int8, order="F")
         for n, text in enumerate(self.texts):
-            self.kinds[:, n] = np.where(matches(text, FIGURE), _FIGURE, _WORD)
+            self.kinds[:, n] = np.where(matches(text, FIGURE), np.int8(_FIGURE), np.int8(_WORD))
             rest = np.flatnonzero(self.kinds[:, n] == _WORD)
             cells = text.take(rest)
             self.kinds[rest[matches(cells, MISSING)], n] = _ABSENT
             self.kinds[rest[~matches(cells, ".")], n] = _EMPTY
-        self.filled = np.count_nonzero(self.kinds, 1)
+        every = range(len(self.texts))
+        self.filled = len(every) - self._count(_EMPTY, every)
         self.comment = matches(self.texts[0], _COMMENT) & ~matches(
             self.texts[0], "(?i)^#(n/a|nv|.*[!?]|##+)$"
         )
@@ -75,9 +77,13 @@ class Outline:
         """For each row of the table, from this column on."""
         return (self.kinds[:, first:] == _FIGURE).any(1)[self.body]
 
+    def _count(self, kind: int, columns: Sequence[int]) -> np.ndarray:
+        """For each row."""
+        return sum((self.kinds[:, n] == kind for n in columns), np.zeros(len(self.kinds), np.int16))
+
     def _weights(self, below: int | None) -> np.ndarray:
         """How much each row looks like one of a table. A setting, such as "Gain,5", has a name of its own."""
-        weights = np.count_nonzero(self.kinds == _FIGURE, 1).astype(np.float32) ** 2
+        weights = self._count(_FIGURE, range(len(self.texts))).astype(np.float32) ** 2
         named = np.flatnonzero(self.kinds[:, 0] == _WORD)
         weights[named[self._repeats(0, named) == 1]] *= 0.05
         weights[self.comment & matches(self.texts[0], r"^(#|//|%)+( |$)")] *= 1e-4
@@ -95,7 +101,8 @@ class Outline:
     def _find_numeric_columns(self) -> None:
         """The table's rows are those with the commonest pattern of words."""
         kinds, rows = self.kinds, np.flatnonzero(self.weights)
-        patterns = np.packbits(np.ascontiguousarray(kinds == _WORD), 1)[rows]
+        rows = np.append(rows[:_SURVEYED_ROWS], rows[_SURVEYED_ROWS :: 1 + len(rows) // _SURVEYED_ROWS])
+        patterns = np.packbits(np.ascontiguousarray(kinds[rows] == _WORD), 1)
         _, groups, sizes = np.unique(patterns.view(f"V{patterns.shape[1]}").ravel(), False, True, True)
         typical = rows[
             groups == np.argmax(np.bincount(groups, self.weights[rows]) * np.minimum(sizes, 5) ** 3)
@@ -108,8 +115,7 @@ class Outline:
             del numeric[0]
         self.first = kinds[:, numeric[0]]
         self.figures, self.clashes, self.absent = (
-            sum((kinds[:, n] == kind for n in numeric), np.zeros(len(kinds), np.int16))
-            for kind in (_FIGURE, _WORD, _ABSENT)
+            self._count(kind, numeric) for kind in (_FIGURE, _WORD, _ABSENT)
         )
         if numeric[0] > 0:  # A trial may be named #2.
             like_data = (self.filled >= self.usual) & (self.clashes == 0) & (self.figures > 0)
@@ -153,8 +159,13 @@ class Outline:
         blocks, headings = self._choose_blocks(
             np.flatnonzero(fits | lost), fits, np.flatnonzero(heading), below
         )
-        rows = np.concatenate([np.arange(block[0], block[-1] + 1) for block in blocks])
-        rows = rows[stays[rows]]
+        within = np.zeros(len(stays), bool)
+        for block in blocks:
+            within[block[0] : block[-1] + 1] = True
+        del blocks, block
+        rows = np.flatnonzero(within & stays)
+        if self._is_mistyped(rows[0] - 1, flawed, headings[0]):
+            rows = np.append(rows[0] - 1, rows)
         self.top = int(np.flatnonzero(fits[: rows[0]]).max(initial=-1)) + 1
         if below is None and not headless:
             under_a_header = headings[0] >= 0 and self.filled[headings[0]] >= self.usual - 1
@@ -168,9 +179,8 @@ class Outline:
         self, rows: Rows, fits: Mask, headings: Rows, below: int | None
     ) -> tuple[list[Rows], list[int]]:
         """Rows under the same header are one table. Returns its blocks, and their headers' last rows."""
-        above = np.searchsorted(headings, rows)
         tables: dict[tuple[str, ...], list[tuple[Rows, int]]] = {}
-        for block in np.split(rows, np.flatnonzero(np.diff(above)) + 1):
+        for block in np.split(rows, np.searchsorted(rows, headings)):
             if fits[block].any():
                 place = np.searchsorted(headings, block[0]) - 1
                 row = (
@@ -181,20 +191,22 @@ class Outline:
                 tables.setdefault(tuple(map(fold, self.cells(row))) if row >= 0 else (), []).append(
                     (block, row)
                 )
-        sizes = {key: np.concatenate([block for block, _ in blocks]) for key, blocks in tables.items()}
+        sizes = {
+            key: np.concatenate([block for block, _ in blocks], dtype=np.int32)
+            for key, blocks in tables.items()
+        }
         main = (
             next(iter(tables))
             if below is not None
             else max(sizes, key=lambda key: self.weights[sizes[key]].sum())
         )
-        for key, own in sizes.items():
+        for key, own in sizes.items() if below is None and len(sizes) > 1 else ():
             alike = np.median(self.filled[own]) == self.usual and np.median(self.weights[own]) >= np.median(
                 self.weights[sizes[main]]
             )
             large = self.weights[own].sum() > 0.25 * self.weights[sizes[main]].sum()
             if (
-                below is None
-                and key != main
+                key != main
                 and max(len(block) for block, _ in tables[key]) >= _LEAST_ROWS
                 and (alike or large)
             ):
@@ -204,6 +216,15 @@ class Outline:
                     f"{first} and {second}. Choose one by its header's line, as in --header {second - 1}."
                 )
         return [block for block, _ in tables[main]], [row for _, row in tables[main]]
+
+    def _is_mistyped(self, row: int, flawed: Mask, heading: int) -> bool:
+        """A first row with a cell such as "0..1" is no title."""
+        words = [cell for cell, kind in zip(self.cells(row), self.kinds[row], strict=True) if kind == _WORD]
+        return (
+            0 <= heading == row - 1
+            and flawed[row]
+            and any(re.search(r"\d\W+\d|\d$", cell) for cell in words[-1:])
+        )
 
     def _is_above(self, row: int, following: int) -> bool:
         """A lone number, or a header whose names are numbers: times, channels, or pandas' 0, 1, 2."""

@@ -40,7 +40,8 @@ class Line(NamedTuple):
 
 def decode(content: bytes) -> str:
     """A byte-order mark decides, and else the first encoding that fits. Latin-1 fits any bytes."""
-    return UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
+    encodings = ["utf-8", "cp1252", "latin-1"]
+    return str(UnicodeDammit(content, user_encodings=encodings).unicode_markup) if content else ""
 
 
 def read_text(path: Path) -> str:
