@@ -20,17 +20,33 @@ def say(text: str, err: bool = False) -> None:
 def plain_errors(after_interruption: str = "") -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, MemoryError) as error:
-        message = (
-            "Out of memory. Use fewer recordings, or a lower --rate."
-            if isinstance(error, MemoryError)
-            else error
-        )
-        say("Error: " + re.sub(r"\bn_(params|latents)\b", r"--n-\1", str(message)), err=True)
+    except Exception as error:
+        from crl.validation.memory import out_of_memory  # It brings NumPy, for which --help does not wait.
+
+        if out_of_memory(error):
+            message = _out_of_memory(error, fits="--resume" in after_interruption)
+        elif isinstance(error, OSError | ValueError):
+            message = re.sub(r"\bn_(params|latents)\b", r"--n-\1", str(error))
+        else:
+            raise
+        say(f"Error: {message}", err=True)
         raise typer.Exit(BAD_INPUT) from None
     except KeyboardInterrupt:
         say(f"Interrupted. {after_interruption}", err=True)
         raise typer.Exit(INTERRUPTED) from None
+
+
+def _out_of_memory(error: Exception, fits: bool) -> str:
+    if re.search("CUDA|CUBLAS|CUDNN|MPS", str(error)) and isinstance(error, RuntimeError):
+        advice = "Out of memory on the GPU. Stop other programs that use it, or add --device cpu."
+    else:
+        advice = "Out of memory. Close other programs, or use a machine with more."
+    if not fits:
+        return f"{advice} Fewer or shorter recordings need less."
+    return (
+        f"{advice} Fewer recordings, fewer --columns or a lower --rate need less. Repeat the same command "
+        "with --resume, or a changed one with --overwrite."
+    )
 
 
 def spell_out(context: Any) -> str:

@@ -113,7 +113,9 @@ class Folder:
 
 
 def _is_damaged(model: Path) -> bool:
-    return model.is_file() and not archive.is_foreign(model) and not _reads(archive.read, model)
+    if not model.is_file() or (archive.kind_of(model) is None and archive.is_safetensors(model)):
+        return False  # Another program's weights are sound.
+    return not _reads(archive.read, model)
 
 
 def _reads(reader: Callable[[Path], object], path: Path) -> bool:

@@ -1,20 +1,12 @@
 """Tells whether a finished run is the one that a command with --resume asks for."""
 
 import dataclasses
-import shlex
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
 from crl.io import Dataset
-from crl.runs.answer import Answer
 from crl.runs.folder import Folder
 from crl.runs.settings import Settings
 from crl.storage import archive
-
-_ROUNDING = 1e-3  # Another machine gives a table that agrees to this.
 
 
 def fingerprint(model: Any, data: list[Dataset], *more: Any) -> str:
@@ -24,32 +16,19 @@ def fingerprint(model: Any, data: list[Dataset], *more: Any) -> str:
     return archive.fingerprint([type(model).__name__, options, recordings, more])
 
 
-def finished_model(folder: Folder, wanted: Settings, answer: Callable[[Any], Answer]) -> Any:
+def finished_model(folder: Folder, wanted: Settings, answer: object = None) -> Any:
     """The folder's model, if it is what `wanted` would give."""
     saved, model = folder.open()
-    if saved.problem is not None:
-        same = saved.problem == wanted.problem
-    else:  # With no fingerprint, the table shows whether files of the same names have changed.
-        same = _options(saved) == _options(wanted) and _holds(folder, answer(model))
-    if not same:
+    if saved.problem is None:
+        # Its table proves nothing: it omits the regimes' recordings, and an unused parameter is always 0.
+        raise ValueError(
+            f"{folder.path} holds a finished run of an earlier release, which does not record what it was "
+            "fitted to. If the recordings are the same, its results stand. Otherwise choose another "
+            "--output, or replace it with --overwrite."
+        )
+    if saved.problem != wanted.problem:
         raise ValueError(
             f"{folder.path} holds a finished run of other recordings or options, so there is none to resume. "
             "Choose another --output, or replace it with --overwrite."
         )
     return model
-
-
-def _options(settings: Settings) -> tuple[Any, ...]:
-    words = shlex.split(settings.command)
-    for flag in {"--output", "--device"}.intersection(words):
-        del words[words.index(flag) : words.index(flag) + 2]
-    return words, settings.layout
-
-
-def _holds(folder: Folder, answer: Answer) -> bool:
-    try:
-        old = pd.read_csv(folder.path / answer.file).iloc[:, 1:].to_numpy(float)
-    except (OSError, ValueError):
-        return False
-    new = answer.table.iloc[:, 1:].to_numpy(float)
-    return old.shape == new.shape and np.allclose(old, new, atol=_ROUNDING, equal_nan=True)

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from crl.storage.atomic import real, replacing
+from crl.storage.atomic import replacing
 from crl.storage.encoding import decode, encode, sha256
 from crl.storage.locking import locked
 from crl.storage.migrations import upgrade
@@ -24,7 +24,10 @@ def write(path: Path, kind: str, tree: Any) -> None:
     content = serialise(kind, tree)
     with locked([path], _SECONDS_TO_WAIT):
         if path.exists() and is_foreign(path):
-            raise ValueError(f"{path} was not saved by crl, so it is never replaced. Choose another name.")
+            raise ValueError(
+                f"{path} was not saved by crl, or is damaged beyond recognition, so it is never replaced. "
+                "Choose another name, or delete it."
+            )
         with replacing(path) as partial:
             partial.write_bytes(content)
 
@@ -74,14 +77,23 @@ def kind_of(path: Path) -> str | None:
 
 
 def is_foreign(path: Path) -> bool:
-    """Whether a file holds something else than an archive, be that sound, damaged or not yet written."""
-    if kind_of(path) is not None or not path.stat().st_size:
-        return False
+    """Whether replacing a file could lose anything but an archive. Its name proves nothing.
+
+    An empty file holds nothing, and nor does a safetensors file that ends within its header.
+    """
+    with path.open("rb") as file:
+        start = file.read(9)
+    length, size = int.from_bytes(start[:8], "little"), path.stat().st_size
+    ends_in_header = start[8:] == b"{" and size - 8 < length <= _LONGEST_HEADER
+    return bool(size) and not ends_in_header and kind_of(path) is None
+
+
+def is_safetensors(path: Path) -> bool:
     try:
         with safetensors.safe_open(path, "np"):
             return True
-    except safetensors.SafetensorError:  # Only the name tells a ruined archive from another kind of file.
-        return real(path).suffix not in ("", ".safetensors")
+    except safetensors.SafetensorError:
+        return False
 
 
 def damaged(path: Path, error: Exception) -> ValueError:

@@ -1,135 +1,199 @@
-"""Turns the named arrays of an NPY, NPZ, MAT or HDF5 file into tables, a batch of trials at a time."""
+"""Turns the arrays of an NPY, NPZ, MAT or HDF5 file into tables, a batch of trials at a time.
+
+Every shape is checked against the limits before its array is loaded.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from crl.io.names import listed, made_up_names
+from crl.io.formats.choosing import Catalogue, Choice, joined
+from crl.io.formats.stored import INPUTS, NAMES, RATE, TIME, Contents, Stored, decoded
+from crl.io.names import made_up_names
 from crl.io.notes import Kind, Notes
 from crl.io.table import Table, check_size
+from crl.io.times import is_named_like_time
 
 _NUMBERS_A_BATCH = 1 << 20
-_MAIN = ("states", "observations", "values", "data", "trajectories", "X")
-_TIME, RATE, NAMES = ("time", "times", "t"), ("rate", "fs", "sampling_rate"), ("columns", "names")
 
 
-def tables_of_arrays(path: Path, arrays: Mapping[str, Any], key: str | None, notes: Notes) -> Iterator[Table]:
-    folders: dict[str, dict[str, Any]] = {}
-    for name, array in arrays.items():
-        folder, _, own = name.rpartition("/")
-        folders.setdefault(folder, {})[own] = array
-    shared = {name: array for name, array in folders.get("", {}).items() if name.casefold() in RATE + NAMES}
-    chosen = [(folder, name) for folder in folders for name in _choose(path, folder, folders[folder], key)]
-    if not chosen:
-        wanted = "array of numbers" if key is None else f"array {key!r}"
-        raise ValueError(f"{path} has no {wanted}. It has: {listed(list(arrays), 12) or 'nothing usable'}.")
-    for folder, name in chosen:
-        beside = {own.casefold(): array for own, array in (shared | folders[folder]).items() if own != name}
-        several = sum(other == folder for other, _ in chosen) > 1
-        part = "/".join(filter(None, [folder, name if several else ""])) if len(chosen) > 1 else ""
-        source = f"{path}, {'/'.join(filter(None, [folder, name]))}".rstrip(", ")
-        if name:
-            yield from tables_of_array(source, part, folders[folder][name], beside)
+def tables_of_arrays(path: Path, contents: Contents, key: str | None, notes: Notes) -> Iterator[Table]:
+    catalogue = Catalogue(path, contents)
+    chosen = catalogue.choose(key)
+    in_folder = Counter(choice.folder for choice in chosen if not choice.cell)
+    used: set[Stored] = set()
+    for choice in chosen:
+        part = choice.path if choice.cell or in_folder[choice.folder] > 1 else choice.folder
+        yield from _Reader(catalogue, choice, part if len(chosen) > 1 else "", used).tables()
+    for name, array in contents.items():
+        if any(cell in used for cell in array.cells.values()):
+            left = [joined(name, number) for number, cell in array.cells.items() if cell not in used]
         else:
-            vectors = {own: array for own, array in folders[folder].items() if _is_vector(own, array)}
-            check_size(source, max(map(len, vectors.values())), len(vectors))
-            yield Table(
-                source, list(vectors), [a[()] for a in vectors.values()], part, rate=_rate(source, beside)
+            left = [] if array in used else [name]
+        for each in left:
+            notes.add(Kind.UNUSED_ARRAYS, each)
+
+
+def tables_of_array(path: Path, array: Stored) -> Iterator[Table]:
+    return _Reader(Catalogue(path, {}), Choice("", "", {"": array}), "", set()).tables()
+
+
+class _Reader:
+    """Reads one choice. It adds the arrays that it takes to `used`."""
+
+    def __init__(self, catalogue: Catalogue, choice: Choice, part: str, used: set[Stored]) -> None:
+        self.catalogue, self.choice, self.part, self.used = catalogue, choice, part, used
+        self.source = f"{catalogue.path}, {choice.path}" if choice.path else str(catalogue.path)
+        used.update(choice.arrays.values())
+
+    def tables(self) -> Iterator[Table]:
+        array = self.choice.first
+        if self.choice.are_columns:
+            yield self._from_vectors()
+        elif array.dtype.names and array.size in array.shape:
+            yield self._from_records(array)
+        elif array.dtype.kind in "biuf" and 1 <= len(array.shape) <= 4 and array.size:
+            yield from self._from_numbers(self._with_time_first(array))
+        else:
+            raise ValueError(
+                f"{self.source} holds {array.dtype} of shape {list(array.shape)}. It needs real numbers, as "
+                "[time, column], [trial, time, column] or [trial, time, object, feature]."
             )
-    used = {f"{folder}/{name}".lstrip("/") for folder, name in chosen}
-    for name, array in arrays.items():
-        known = name.rpartition("/")[2].casefold() in (*_TIME, *RATE, *NAMES, "inputs")
-        if name not in used and array.ndim > 1 and not known:
-            notes.add(Kind.UNUSED_ARRAYS, name.rpartition("/")[2])
 
+    def _from_vectors(self) -> Table:
+        vectors, steps = dict(self.choice.arrays), self.choice.first.size
+        timed = any(is_named_like_time(name) for name in vectors)
+        if not timed and (time := self._take(TIME, lambda each: each.shape == (steps,))):
+            vectors["time"] = time
+        check_size(self.source, steps, len(vectors))
+        stated = [each.attributes[n] for each in vectors.values() for n in RATE if n in each.attributes]
+        if len(rates := set(map(self._as_rate, stated))) > 1:
+            raise ValueError(f"{self.source} holds vectors of different rates. Choose one with --array.")
+        names = [_with_unit(name, each) for name, each in vectors.items()]
+        columns = [decoded(each.load().ravel()) for each in vectors.values()]
+        return Table(self.source, names, columns, self.part, rate=rates.pop() if rates else self._rate())
 
-def _choose(path: Path, folder: str, arrays: Mapping[str, Any], key: str | None) -> list[str]:
-    """The arrays that are recordings. An empty name stands for the vectors, as the columns of one."""
-    if key is not None:
-        return [name for name in arrays if key in (name, f"{folder}/{name}") or key == folder]
-    numeric = {name: a for name, a in arrays.items() if a.dtype.kind in "biufV" and a.size > 1}
-    numeric = {name: a for name, a in numeric.items() if name.casefold() not in (*_TIME, "inputs")}
-    tables = [name for name, array in numeric.items() if array.ndim > 1 or array.dtype.names]
-    if main := [name for name in tables if name in _MAIN or name.casefold() in _MAIN]:
-        return main[:1]
-    stems = {name.rstrip("0123456789") for name in tables}
-    if len(stems) == 1 and len({numeric[name].shape[1:] for name in tables}) == 1:
-        return tables
-    if not tables and len({len(array) for name, array in arrays.items() if _is_vector(name, array)}) <= 1:
-        return [""] if numeric else []
-    shapes = [f"{name} {list(array.shape)}" for name, array in numeric.items()]
-    raise ValueError(f"{path} holds several arrays: {listed(shapes, 12)}. Choose one with --array.")
+    def _from_records(self, array: Stored) -> Table:
+        widths = [math.prod(array.dtype[name].shape) for name in array.dtype.names or ()]
+        check_size(self.source, array.size, sum(widths))
+        columns = dict(_fields(array.load().ravel(), ""))
+        return Table(self.source, list(columns), list(columns.values()), self.part, rate=self._rate())
 
-
-def _is_vector(name: str, array: Any) -> bool:
-    return array.ndim == 1 and array.size > 1 and name.casefold() not in NAMES
-
-
-def _rate(source: str, beside: Mapping[str, Any]) -> float | None:
-    for name in RATE:
-        if name in beside:
-            value = np.ravel(beside[name][()]) if beside[name].size == 1 else np.zeros(1)
-            if value.dtype.kind not in "iuf" or not 0 < value[0] < np.inf:
-                raise ValueError(f"{source}: {name!r} must be one positive number, the frames a second.")
-            return float(value[0])
-    return None
-
-
-def tables_of_array(source: str, part: str, array: Any, beside: Mapping[str, Any]) -> Iterator[Table]:
-    shape, rate = tuple(array.shape), _rate(source, beside)
-    if array.dtype.names and array.ndim == 1 and all(array.dtype[n].ndim == 0 for n in array.dtype.names):
-        check_size(source, len(array), len(array.dtype.names))
-        yield Table(source, array.dtype.names, [array[name] for name in array.dtype.names], part, rate=rate)
-        return
-    if array.dtype.kind not in "biuf" or not 1 <= len(shape) <= 4 or 0 in shape:
-        raise ValueError(
-            f"{source} holds {array.dtype} of shape {list(shape)}. It needs real numbers, as [time, column], "
-            "[trial, time, column] or [trial, time, object, feature]."
+    def _with_time_first(self, array: Stored) -> Stored:
+        """Turns [column, time] round, where the times or the names beside it show that it is so."""
+        if len(array.shape) != 2 or array.shape[0] == array.shape[1]:
+            return array
+        rows, columns = array.shape
+        times, names = (
+            [each.size for each, _ in self.catalogue.beside(self.choice, kind) if each.is_vector]
+            for kind in (TIME, NAMES)
         )
-    leading = shape[: 1 + (len(shape) > 2)]
-    steps, width = leading[-1], math.prod(shape[len(leading) :])
-    check_size(source, steps, width)
-    names, named = _column_names(source, shape, width, beside)
-    objects = [names[n : n + shape[3]] for n in range(0, width, shape[3])] if len(shape) == 4 else []
-    parts, time = [array], next((beside[name] for name in _TIME if name in beside), None)
-    for name, other in (("inputs", beside.get("inputs")), ("time", time)):
-        if (
-            other is not None
-            and tuple(other.shape) != (steps,)
-            and tuple(other.shape[: len(leading)]) != leading
-        ):
-            raise ValueError(f"{source} has shape {list(shape)}, but its {name} have {list(other.shape)}.")
-        if other is not None:
-            parts.append(np.broadcast_to(other[()], leading) if other.ndim == 1 else other)
-            count = math.prod(parts[-1].shape[len(leading) :])
-            names = [*names, *(["time"] if name == "time" else [f"input_{n}" for n in range(count)])]
-    if len(leading) == 1:
-        columns = [column for each in parts for column in np.array(each).reshape(steps, -1).T]
-        yield Table(source, names, columns, part, rate=rate, named=named or time is not None)
-        return
-    size = max(1, _NUMBERS_A_BATCH // (steps * width))
-    for first in range(0, shape[0], size):
-        trials = np.arange(first, min(first + size, shape[0])).repeat(steps)
-        blocks = [np.array(each[first : first + size]).reshape(len(trials), -1) for each in parts]
-        yield Table(
-            source, names, [c for block in blocks for c in block.T], part, None, trials, rate, objects
-        )
+        if times[:1] == [columns] or (names[:1] == [rows] and rows < columns and times[:1] != [rows]):
+            return Stored((columns, rows), array.dtype, lambda: array.load().T)
+        return array
 
+    def _from_numbers(self, array: Stored) -> Iterator[Table]:
+        shape, rate = array.shape, self._rate()
+        leading = shape[: 1 + (len(shape) > 2)]
+        steps, width = leading[-1], math.prod(shape[len(leading) :])
+        check_size(self.source, steps, width)
+        names, named = self._column_names(shape, width)
+        objects = [names[n : n + shape[3]] for n in range(0, width, shape[3])] if len(shape) == 4 else []
+        parts = [array]
+        if inputs := self._along(INPUTS, shape, leading):
+            count = inputs.size // math.prod(leading)
+            check_size(self.source, steps, width + count)
+            parts, names = [*parts, inputs], [*names, *(f"input_{n}" for n in range(count))]
+        if time := self._along(TIME, shape, leading):
+            parts, names, named = [*parts, time], [*names, _with_unit("time", time)], True
+        if len(leading) == 1:
+            columns = [column for each in parts for column in np.array(each.load()).reshape(steps, -1).T]
+            yield Table(self.source, names, list(map(decoded, columns)), self.part, rate=rate, named=named)
+            return
+        size = array.chunk * max(1, _NUMBERS_A_BATCH // (array.chunk * steps * width))
+        check_size(self.source, steps * (min(size, shape[0]) if array.rows else shape[0]), width)
+        readers = [each.rows or each.load().__getitem__ for each in parts]
+        for first in range(0, shape[0], size):
+            trials = np.arange(first, min(first + size, shape[0])).repeat(steps)
+            blocks = [np.array(rows(slice(first, first + size))).reshape(len(trials), -1) for rows in readers]
+            columns = [decoded(column) for block in blocks for column in block.T]
+            yield Table(self.source, names, columns, self.part, trials=trials, rate=rate, objects=objects)
 
-def _column_names(
-    source: str, shape: tuple[int, ...], width: int, beside: Mapping[str, Any]
-) -> tuple[list[str], bool]:
-    for key in NAMES:
-        if key in beside and beside[key].size == width:
-            names = [
-                (x.decode() if isinstance(x, bytes) else str(x)).strip() for x in np.ravel(beside[key][()])
-            ]
+    def _along(
+        self, names: tuple[str, ...], shape: tuple[int, ...], leading: tuple[int, ...]
+    ) -> Stored | None:
+        """The times or the inputs, with `leading` as their first axes. One vector serves every trial."""
+
+        def fits(each: Stored) -> bool:
+            whole = each.shape[: len(leading)] == leading and (
+                names == INPUTS or each.size == math.prod(leading)
+            )
+            return whole or (each.is_vector and each.size == leading[-1])
+
+        for each, own in self.catalogue.beside(self.choice, names):
+            if fits(each):
+                self.used.add(each)
+                if each.shape[: len(leading)] == leading:
+                    return each
+                shared = np.broadcast_to(each.load().ravel(), leading)
+                return replace(each, shape=leading, load=shared.view, rows=shared.__getitem__)
+            if own and each.size > 1:
+                raise ValueError(
+                    f"{self.source} has shape {list(shape)}, but its {names[0]} has {list(each.shape)}. "
+                    "Save one for each frame, or choose another array with --array."
+                )
+        return None
+
+    def _column_names(self, shape: tuple[int, ...], width: int) -> tuple[list[str], bool]:
+        if given := self._take(NAMES, lambda each: each.size == width):
+            names = [str(name).strip() for name in decoded(given.load().ravel())]
             if len(set(names)) < width:
-                raise ValueError(f"{source}: two of the {key} are the same. Rename one.")
+                raise ValueError(f"{self.source}: two of the columns' names are the same. Rename one.")
             return names, True
-    if len(shape) == 4:
-        return [f"object_{n}.{feature}" for n in range(shape[2]) for feature in range(shape[3])], False
-    return made_up_names(width), False
+        if len(shape) == 4:
+            return [f"object_{n}.{feature}" for n in range(shape[2]) for feature in range(shape[3])], False
+        return made_up_names(width), False
+
+    def _rate(self) -> float | None:
+        """An array of that name which is as long as the recording is a signal, such as a heart rate."""
+        shape = self.choice.first.shape
+        given = self._take(RATE, lambda each: each.size == 1 or shape[len(shape) > 2] not in each.shape)
+        return self._as_rate(given) if given else None
+
+    def _as_rate(self, given: Stored) -> float:
+        check_size(self.source, given.size, 1)
+        try:
+            rate = float(np.unique(given.load()).item())
+        except (TypeError, ValueError):
+            rate = math.nan
+        if not 0 < rate < math.inf:
+            raise ValueError(f"{self.source}: its rate must be one positive number, the frames a second.")
+        return rate
+
+    def _take(self, names: tuple[str, ...], fits: Callable[[Stored], bool]) -> Stored | None:
+        found = next((each for each, _ in self.catalogue.beside(self.choice, names) if fits(each)), None)
+        self.used.update([found] if found else [])
+        return found
+
+
+def _fields(records: np.ndarray, prefix: str) -> Iterator[tuple[str, np.ndarray]]:
+    for name in records.dtype.names or ():
+        values = np.array(records[name])
+        if values.dtype.names:
+            yield from _fields(values, f"{prefix}{name}.")
+        elif values.ndim > 1:
+            yield from (
+                (f"{prefix}{name}_{n}", each) for n, each in enumerate(values.reshape(len(values), -1).T)
+            )
+        else:
+            yield prefix + name, decoded(values)
+
+
+def _with_unit(name: str, array: Stored) -> str:
+    """The time's unit reaches the later stages in its name, as it does from a table's header."""
+    full = f"{name} ({array.unit})"
+    return full if array.unit and name.casefold() in TIME and is_named_like_time(full) else name

@@ -1,7 +1,9 @@
 """Biovision motion capture (BVH)."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,9 @@ from crl.io.table import Table
 from crl.validation import Floats
 
 _CHANNELS = [axis + kind for kind in ("position", "rotation") for axis in "xyz"]
+_KEYWORDS = ("{", "}", "ROOT", "JOINT", "End", "OFFSET", "CHANNELS")
+_COMMENTS = ("#", "//")
+_LONGEST_COMMENT = 2**20
 
 
 @dataclass
@@ -25,24 +30,47 @@ class _Joint:
     columns: dict[str, int] = field(default_factory=dict)
 
 
-def read_bvh(path: Source) -> Recording:
-    """Reads a motion as the positions of the joints, without the root's position and heading. Y is up."""
-    lines = read_lines(path)
+def read_bvh(path: Source, *, up: str | None = None) -> Recording:
+    """Reads a motion as the positions of the joints, without the root's position and heading.
+
+    Parameters
+    ----------
+    path : path
+    up : "y" or "z", optional
+        The file's vertical axis. By default it is found from the legs and the floor.
+    """
+    lines = read_lines(path, _COMMENTS)
     keywords = [line.words[0].upper() for line in lines]
-    if keywords[0] != "HIERARCHY" or "MOTION" not in keywords:
-        raise ValueError(f"{path} must start with HIERARCHY and hold a MOTION. Is it a whole BVH file?")
-    motion = keywords.index("MOTION")
-    root, *joints = _hierarchy(lines[: motion + 1])
+    if "HIERARCHY" not in keywords or "MOTION" not in keywords[keywords.index("HIERARCHY") :]:
+        raise ValueError(f"{path} must hold a HIERARCHY and then a MOTION. Is it a whole BVH file?")
+    start = keywords.index("HIERARCHY")
+    motion = keywords.index("MOTION", start)
+    root, *joints = _hierarchy([each for line in lines[start : motion + 1] for each in _statements(line)])
     values, rate = _motion(lines[motion:], sum(len(joint.columns) for joint in (root, *joints)))
 
     position, orientation = _place(root, values)
     turns, places = {root.name: orientation}, {root.name: np.zeros_like(position)}
+    rest = {root.name: np.zeros((1, 3))}
     for joint in joints:
         assert joint.parent is not None
         (offset, rotation), parent = _place(joint, values), joint.parent.name
         places[joint.name] = places[parent] + (turns[parent] @ offset[..., None])[..., 0]
         turns[joint.name] = turns[parent] @ rotation
-    return describe({joint.name: places[joint.name] for joint in joints}, position, orientation, rate)
+        rest[joint.name] = rest[parent] + offset[:1]
+    del places[root.name], rest[root.name]
+    return describe(places, rest, position, orientation, rate, up)
+
+
+def _statements(line: Line) -> list[Line]:
+    """The format is a stream of words, so a line may hold several statements, and a comment after them."""
+    words = re.sub(r"([{}])", r" \1 ", " ".join(line.words)).split()
+    statements: list[list[str]] = []
+    for word in takewhile(lambda word: not word.startswith(_COMMENTS), words):
+        naming = statements and statements[-1] in (["ROOT"], ["JOINT"])
+        if not statements or statements[-1][0] in "{}" or (word in _KEYWORDS and not naming):
+            statements.append([])
+        statements[-1].append(word)
+    return [line._replace(words=words) for words in statements]
 
 
 def _place(joint: _Joint, values: Floats) -> tuple[Floats, Floats]:
@@ -61,7 +89,7 @@ def _hierarchy(lines: list[Line]) -> list[_Joint]:
     stack: list[_Joint] = []
     columns = 0
     for line in lines[1:-1]:
-        keyword, words = line.words[0].upper(), [word for word in line.words[1:] if word != "{"]
+        keyword, words = line.words[0].upper(), line.words[1:]
         if keyword in (("JOINT", "END") if stack else () if joints else ("ROOT",)):
             name = f"{stack[-1].name} end" if keyword == "END" else " ".join(words)
             if name in joints:
@@ -100,7 +128,13 @@ def _motion(lines: list[Line], columns: int) -> tuple[Floats, float]:
 
 
 def _is_bvh(head: Head) -> bool:
-    return bool(head.lines) and head.lines[0].upper().startswith("HIERARCHY")
+    """Programs put comments and titles of any kind first."""
+    if head.is_text and all(line.startswith(_COMMENTS) for line in head.lines[:-1]):
+        head = Head(head.path, _LONGEST_COMMENT)
+    words = [
+        line.split()[0].upper() for line in head.lines if line.strip() and not line.startswith(_COMMENTS)
+    ]
+    return words[:1] == ["HIERARCHY"] or ("HIERARCHY", "ROOT") in pairwise(words)
 
 
 def _tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
