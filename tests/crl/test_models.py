@@ -111,7 +111,9 @@ def test_saving_through_a_link_updates_its_target_and_keeps_it_private(tmp_path)
 
 def test_saving_replaces_a_damaged_model_but_no_other_file(tmp_path):
     model, weights = crl.load(SAMPLE), safetensors.numpy.save({"weight": np.zeros(1)})
-    for name, content in {"trials.csv": b"t,x\n0,1\n", "other.safetensors": weights}.items():
+    others = {"trials.csv": b"t,x\n0,1\n", "NOTES": b"my work", "other.safetensors": weights}
+    others |= {"download.safetensors": weights[:-1], "pickled.safetensors": b"PK\x03\x04" + bytes(99)}
+    for name, content in others.items():
         (tmp_path / name).write_bytes(content)
         with pytest.raises(ValueError, match="never replaced"):
             model.save(tmp_path / name)

@@ -57,7 +57,8 @@ class _Reader:
         elif array.dtype.names and array.size in array.shape:
             yield self._from_records(array)
         elif array.dtype.kind in "biuf" and 1 <= len(array.shape) <= 4 and array.size:
-            yield from self._from_numbers(self._with_time_first(array))
+            turned = Stored(array.shape[::-1], array.dtype, lambda: array.load().T)
+            yield from self._from_numbers(turned if self.catalogue.has_time_last(self.choice) else array)
         else:
             raise ValueError(
                 f"{self.source} holds {array.dtype} of shape {list(array.shape)}. It needs real numbers, as "
@@ -82,19 +83,6 @@ class _Reader:
         check_size(self.source, array.size, sum(widths))
         columns = dict(_fields(array.load().ravel(), ""))
         return Table(self.source, list(columns), list(columns.values()), self.part, rate=self._rate())
-
-    def _with_time_first(self, array: Stored) -> Stored:
-        """Turns [column, time] round, where the times or the names beside it show that it is so."""
-        if len(array.shape) != 2 or array.shape[0] == array.shape[1]:
-            return array
-        rows, columns = array.shape
-        times, names = (
-            [each.size for each, _ in self.catalogue.beside(self.choice, kind) if each.is_vector]
-            for kind in (TIME, NAMES)
-        )
-        if times[:1] == [columns] or (names[:1] == [rows] and rows < columns and times[:1] != [rows]):
-            return Stored((columns, rows), array.dtype, lambda: array.load().T)
-        return array
 
     def _from_numbers(self, array: Stored) -> Iterator[Table]:
         shape, rate = array.shape, self._rate()

@@ -30,13 +30,6 @@ class Choice(NamedTuple):
     def first(self) -> Stored:
         return next(iter(self.arrays.values()))
 
-    @property
-    def form(self) -> tuple[int, ...] | None:
-        """The shape of a frame, or None if the columns have names of their own."""
-        if self.are_columns or self.first.dtype.names:
-            return None
-        return self.first.shape[1 + (len(self.first.shape) > 2) :] or (1,)
-
 
 class Catalogue:
     def __init__(self, path: Path, contents: Contents) -> None:
@@ -46,13 +39,16 @@ class Catalogue:
         for place, array in contents.items():
             folder, _, name = place.rpartition("/")
             self.folders.setdefault(folder, {})[name] = array
-            if name in COMPANIONS or (folder, name.casefold()) not in self._companions:  # t before T
+            # t comes before T, which may also be a table.
+            if not array.dtype.names and (
+                name in COMPANIONS or (folder, name.casefold()) not in self._companions
+            ):
                 self._companions[folder, name.casefold()] = array
 
     def choose(self, key: str | None) -> list[Choice]:
         """`key` is --array."""
         if not (chosen := self._unasked(list(self.folders)) if key is None else self._asked(key)):
-            wanted = "array of numbers" if key is None else f"array {key!r}"
+            wanted = "array of real numbers" if key is None else f"array {key!r}"
             has = listed(list(self.contents), 12) or "nothing usable"
             raise ValueError(f"{self.path} has no {wanted}. It has: {has}.")
         return chosen
@@ -71,6 +67,23 @@ class Catalogue:
                     yield array.cells[choice.cell], True
                 elif not array.cells and array not in choice.arrays.values():
                     yield array, own and not choice.cell
+
+    def has_time_last(self, choice: Choice) -> bool:
+        """Whether the times or the names beside an array show it to be [column, time]."""
+        if len(shape := choice.first.shape) != 2 or shape[0] == shape[1]:
+            return False
+        times, names = (
+            next((each.size for each, _ in self.beside(choice, kind) if each.is_vector), None)
+            for kind in (TIME, NAMES)
+        )
+        return times == shape[1] or (names == shape[0] < shape[1] and times != shape[0])
+
+    def _form(self, choice: Choice) -> tuple[int, ...] | None:
+        """The shape of a frame, or None if the columns have names."""
+        if choice.are_columns or choice.first.dtype.names or any(self.beside(choice, NAMES)):
+            return None
+        shape = choice.first.shape
+        return shape[:1] if self.has_time_last(choice) else shape[1 + (len(shape) > 2) :] or (1,)
 
     def _asked(self, key: str) -> list[Choice]:
         """MATLAB's users write a struct's field as s.data."""
@@ -92,13 +105,13 @@ class Catalogue:
         chosen = [choice for choices, _ in found.values() for choice in choices]
         if mains := [choice for choice in chosen if _is_main(choice.name)]:
             # What lies below such an array, or has other columns, describes it: a calibration, say.
-            homes, forms = {main.folder for main in mains}, {main.form for main in mains}
+            homes, forms = {main.folder for main in mains}, set(map(self._form, mains))
             chosen = [
                 choice
                 for choice in chosen
                 if _is_main(choice.name)
                 or (
-                    choice.form in forms
+                    self._form(choice) in forms
                     and found[choice.folder][1]
                     and homes.isdisjoint(_lineage(choice.folder))
                 )
@@ -113,10 +126,10 @@ class Catalogue:
             or choice.first.shape[0] != below[choice.folder]
             or len(choice.first.shape) > 2
         ]
-        forms = {None if any(self.beside(choice, NAMES)) else choice.form for choice in chosen}
-        if len(forms) > 1 or not all(choice.cell or found[choice.folder][1] for choice in chosen):
+        clear = all(choice.cell or found[choice.folder][1] for choice in chosen)
+        if not clear or len(set(map(self._form, chosen))) > 1:
             shapes = {
-                joined(choice.folder, name): list(array.shape)
+                joined(choice.folder, name, choice.cell): list(array.shape)
                 for choice in chosen
                 for name, array in choice.arrays.items()
             }
@@ -127,7 +140,11 @@ class Catalogue:
 
 def _in_folder(folder: str, arrays: Contents, asked: bool) -> tuple[list[Choice], bool]:
     """What may be a recording, and whether it is clear that all of that is."""
-    free = {name: array for name, array in arrays.items() if name.casefold() not in (*TIME, *INPUTS, *NAMES)}
+    free = {
+        name: array
+        for name, array in arrays.items()
+        if name.casefold() not in (*TIME, *INPUTS, *NAMES) or array.dtype.names
+    }
     every = [
         choice
         for name, array in free.items()

@@ -23,13 +23,15 @@ from crl.io.notes import Kind, Notes
 from crl.io.table import Table, check_size
 
 OBJECT = unreadable()  # A table, a string or a date. Their encoding is undocumented, and mat-io knows it.
+_OBJECT_MARK = 0xDD000000  # It starts the reference that is left where an object could not be decoded.
 _FOR_OBJECTS = "MATLAB tables, strings and dates need `pip install mat-io`"
 
 
 def read_mat(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
     from scipy.io import loadmat
 
-    with path.open("rb") as file:
+    # SciPy calls every object None, and warns of the second one.
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):
         check_size(str(path), _declared_numbers(file), 1)
         loaded = loadmat(file)
     variables = {name: _tree(value) for name, value in loaded.items() if not name.startswith("__")}
@@ -83,6 +85,10 @@ def _tree(value: Any) -> Any:
     if issparse(value):
         return as_matlab_array(value.shape, value.dtype, value.toarray)
     if not isinstance(value, np.ndarray) or isinstance(value, MatlabFunction):
+        return unreadable()
+    if value.dtype == np.uint32 and value.size and value.flat[0] == _OBJECT_MARK:
+        return unreadable()
+    if "EnumerationInstanceTag" in (value.dtype.names or ()):
         return unreadable()
     if names := value.dtype.names:
         structs = [{name: _tree(each[name]) for name in names} for each in value.flat]

@@ -148,16 +148,15 @@ def test_resume_accepts_only_the_same_recordings_and_options():
     assert "other recordings or options" in crl(f"{PARAMS} -o run --resume", 2)
 
 
-def test_a_stored_run_without_receipts_or_fingerprint_resumes_and_is_overwritten():
+def test_a_stored_run_without_receipts_or_fingerprint_is_kept_until_it_is_overwritten():
     shutil.copytree(SAMPLES / "version-1" / "parameters", "old")
     shutil.copy(SAMPLES / "parameters.csv", ".")
     line = "params parameters.csv --n-params 1 --lag 2 --restarts 1 --max-steps 20 -o old --resume"
     shutil.copy("run/report.html", "old")
-    assert "nothing to resume" in crl(line)
-    assert "other recordings or options" in crl(f"{line} --seed 1", 2)
-    table = pd.read_csv("parameters.csv")
-    table[table["trial"] > 0].to_csv("parameters.csv", index=False)
-    assert "other recordings or options" in crl(line, 2)
+    before, table = contents("old"), pd.read_csv("parameters.csv")
+    table.assign(x=table["x"] ** 2).to_csv("parameters.csv", index=False)  # The model gives the same table.
+    assert "does not record what it was fitted to" in crl(line, 2)
+    assert contents("old") == before
     crl(f"{PARAMS} -o old --overwrite")
     assert Path("old/parameters.csv").read_bytes() == Path("run/parameters.csv").read_bytes()
 
