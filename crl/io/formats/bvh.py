@@ -66,7 +66,7 @@ def _statements(line: Line) -> list[Line]:
     words = re.sub(r"([{}])", r" \1 ", " ".join(line.words)).split()
     statements: list[list[str]] = []
     for word in takewhile(lambda word: not word.startswith(_COMMENTS), words):
-        naming = statements and statements[-1] in (["ROOT"], ["JOINT"])
+        naming = statements and statements[-1][0].upper() in ("ROOT", "JOINT") and word != "{"
         if not statements or statements[-1][0] in "{}" or (word in _KEYWORDS and not naming):
             statements.append([])
         statements[-1].append(word)

@@ -13,8 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from crl.io import read
-from crl.io.formats import mat, read_tables
+from crl.io.formats import FORMATS, mat
+from crl.io.formats.base import Head
 from crl.io.notes import Notes
+from crl.io.table import Table
 
 TIME = np.arange(30) / 10
 X = np.random.default_rng(0).normal(size=(3, 30, 2))
@@ -22,7 +24,8 @@ X = np.random.default_rng(0).normal(size=(3, 30, 2))
 
 def tables(path, key=None):
     """Each table's part, names, numbers and rate, and what was left out."""
-    found = list(read_tables(path, key, notes := Notes()))
+    reader = next(each for each in FORMATS if each.recognises(Head(path)))
+    found = [each for each in reader.read(path, key, notes := Notes()) if isinstance(each, Table)]
     return (
         [(each.part, list(each.names), np.stack(each.columns, 1).tolist(), each.rate) for each in found],
         sorted(note.subject for note in notes),

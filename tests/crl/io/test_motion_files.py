@@ -113,3 +113,8 @@ def test_up_is_checked(tmp_path):
     (tmp_path / "a.bvh").write_text(BVH)
     with pytest.raises(ValueError, match="up must be one of"):
         read_bvh(tmp_path / "a.bvh", up="x")
+
+
+def test_a_joints_name_may_hold_a_keyword(tmp_path):
+    (tmp_path / "a.bvh").write_text(BVH.replace("RightHip", "Tail End"))
+    assert "Tail End.up" in read_bvh(tmp_path / "a.bvh").columns
