@@ -70,13 +70,13 @@ class Catalogue:
 
     def has_time_last(self, choice: Choice) -> bool:
         """Whether the times or the names beside an array show it to be [column, time]."""
-        if len(shape := choice.first.shape) != 2 or shape[0] == shape[1]:
+        if len(shape := choice.first.shape) != 2 or shape[0] >= shape[1]:
             return False
         times, names = (
             next((each.size for each, _ in self.beside(choice, kind) if each.is_vector), None)
             for kind in (TIME, NAMES)
         )
-        return times == shape[1] or (names == shape[0] < shape[1] and times != shape[0])
+        return times == shape[1] or (names == shape[0] and times != shape[0])
 
     def _form(self, choice: Choice) -> tuple[int, ...] | None:
         """The shape of a frame, or None if the columns have names."""

@@ -24,8 +24,8 @@ X = np.random.default_rng(0).normal(size=(3, 30, 2))
 
 def tables(path, key=None):
     """Each table's part, names, numbers and rate, and what was left out."""
-    reader = next(each for each in FORMATS if each.recognises(Head(path)))
-    found = [each for each in reader.read(path, key, notes := Notes()) if isinstance(each, Table)]
+    reader, notes = next(each for each in FORMATS if each.recognises(Head(path))), Notes()
+    found = [each for each in reader.read(path, key, notes) if isinstance(each, Table)]
     return (
         [(each.part, list(each.names), np.stack(each.columns, 1).tolist(), each.rate) for each in found],
         sorted(note.subject for note in notes),
