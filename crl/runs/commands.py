@@ -56,7 +56,7 @@ def find_parameters(request: Request, files: list[str], model: ParameterVAE) -> 
                 f"{least}, and there are {count}. If a file holds several, name their column with --trial."
             )
         wanted = settings.Settings(request.command, data.plan, [], resuming.fingerprint(model, [data]))
-        if (converged := run.prepare(wanted, [data], lambda old: parameters.answer(old, data))) is not None:
+        if (converged := run.prepare(wanted, [data])) is not None:
             return converged
         run.fit(model, data.X, data.inputs, data.groups)
         if run.leads:
@@ -87,9 +87,7 @@ def find_mixing(
         regime_of, both = [owners[name] for name in steady.groups], [steady, drifting]
         problem = resuming.fingerprint(model, both, regime_of, active)
         wanted = settings.Settings(request.command, steady.plan, active, problem)
-        if (
-            converged := run.prepare(wanted, both, lambda old: mixing.answer(old, drifting, active))
-        ) is not None:
+        if (converged := run.prepare(wanted, both)) is not None:
             return converged
         run.fit(model, steady.X, regime_of, steady.inputs, steady.groups)
         if run.leads:
@@ -132,15 +130,13 @@ class _Run:
 
         self._as_leader(decide)
 
-    def prepare(
-        self, wanted: settings.Settings, data: list[Dataset], answer: Callable[[Any], Answer]
-    ) -> bool | None:
+    def prepare(self, wanted: settings.Settings, data: list[Dataset]) -> bool | None:
         """Returns None if there is a fit to do, and else whether the finished one ran to its end."""
 
         def decide() -> bool | None:
             self.folder.spare(path for each in data for path in each._files.values())
             if self.finished:
-                model = resuming.finished_model(self.folder, wanted, answer)
+                model = resuming.finished_model(self.folder, wanted)
                 if all((self.folder.path / name).exists() for name in self.files):
                     self.say(f"{self.folder.path} holds this run, finished, so there is nothing to resume.")
                     return model._diagnosis.stop_reason is None

@@ -16,7 +16,7 @@ def fingerprint(model: Any, data: list[Dataset], *more: Any) -> str:
     return archive.fingerprint([type(model).__name__, options, recordings, more])
 
 
-def finished_model(folder: Folder, wanted: Settings, answer: object = None) -> Any:
+def finished_model(folder: Folder, wanted: Settings) -> Any:
     """The folder's model, if it is what `wanted` would give."""
     saved, model = folder.open()
     if saved.problem is None:

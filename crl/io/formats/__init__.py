@@ -9,6 +9,7 @@ from crl.io.formats.base import Format, Head, NoTable
 from crl.io.notes import Notes
 from crl.io.plan import Layout
 from crl.io.table import Table
+from crl.validation.memory import out_of_memory
 
 # The first that recognises a file reads it. Delimited text takes any text, so it comes last.
 FORMATS = (
@@ -40,11 +41,13 @@ def read_tables(path: Path, layout: Layout, notes: Notes) -> Iterator[Table]:
         if empty:
             where = f" in a sheet {layout.sheet!r}" if layout.sheet and found is xlsx.XLSX else ""
             raise NoTable(f"{path} holds no table of numbers{where}. It needs a row for each frame.")
-    except MemoryError:
-        raise
-    except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from None
     except Exception as error:  # Each library has its own errors for a damaged file.
+        if out_of_memory(error):
+            raise MemoryError(
+                f"Out of memory while reading {path}. Close other programs, or read a part of it."
+            ) from None
+        if isinstance(error, OSError):
+            raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from None
         if isinstance(error, ValueError) and (str(path) in str(error) or ".asf" in str(error).lower()):
             raise
         raise ValueError(f"{path} is damaged or cut off ({error}). Export it again.") from None

@@ -7,28 +7,33 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from crl.io.formats.base import Found
 from crl.io.formats.choosing import Catalogue, Choice, joined
 from crl.io.formats.stored import INPUTS, NAMES, RATE, TIME, Contents, Stored, decoded
 from crl.io.names import made_up_names
 from crl.io.notes import Kind, Notes
-from crl.io.table import Table, check_size
-from crl.io.times import is_named_like_time
+from crl.io.plan import Layout
+from crl.io.table import MOST_NUMBERS, Table, check_size
+from crl.io.vocabulary import Naming, time_naming
 
 _NUMBERS_A_BATCH = 1 << 20
 
 
-def tables_of_arrays(path: Path, contents: Contents, key: str | None, notes: Notes) -> Iterator[Table]:
+def tables_of_arrays(path: Path, contents: Contents, key: str | None, notes: Notes) -> Iterator[Found]:
     catalogue = Catalogue(path, contents)
     chosen = catalogue.choose(key)
     in_folder = Counter(choice.folder for choice in chosen if not choice.cell)
     used: set[Stored] = set()
+    readers = []
     for choice in chosen:
         part = choice.path if choice.cell or in_folder[choice.folder] > 1 else choice.folder
-        yield from _Reader(catalogue, choice, part if len(chosen) > 1 else "", used).tables()
+        readers.append(_Reader(catalogue, choice, part if len(chosen) > 1 else "", used))
+    yield from _tables(path, readers)
     for name, array in contents.items():
         if any(cell in used for cell in array.cells.values()):
             left = [joined(name, number) for number, cell in array.cells.items() if cell not in used]
@@ -38,8 +43,21 @@ def tables_of_arrays(path: Path, contents: Contents, key: str | None, notes: Not
             notes.add(Kind.UNUSED_ARRAYS, each)
 
 
-def tables_of_array(path: Path, array: Stored) -> Iterator[Table]:
-    return _Reader(Catalogue(path, {}), Choice("", "", {"": array}), "", set()).tables()
+def tables_of_array(path: Path, array: Stored) -> Iterator[Found]:
+    return _tables(path, [_Reader(Catalogue(path, {}), Choice("", "", {"": array}), "", set())])
+
+
+def _tables(path: Path, readers: list["_Reader"]) -> Iterator[Found]:
+    yield partial(_check_total, path, readers)
+    for reader in readers:
+        yield from reader.tables()
+
+
+def _check_total(path: Path, readers: list["_Reader"], layout: Layout) -> None:
+    if sum(reader.numbers_kept(layout) for reader in readers) > MOST_NUMBERS:
+        raise ValueError(
+            f"{path} holds more than {MOST_NUMBERS:,} numbers. Use a part of it, or a lower --rate."
+        )
 
 
 class _Reader:
@@ -49,6 +67,16 @@ class _Reader:
         self.catalogue, self.choice, self.part, self.used = catalogue, choice, part, used
         self.source = f"{catalogue.path}, {choice.path}" if choice.path else str(catalogue.path)
         used.update(choice.arrays.values())
+
+    def numbers_kept(self, layout: Layout) -> float:
+        """With --rate, trials are thinned as they come. How much is not known ahead if they have times."""
+        declared = sum(array.size for array in self.choice.arrays.values())
+        if layout.rate is None:
+            return declared
+        if any(self.catalogue.beside(self.choice, TIME)):
+            return 0
+        own = (self._rate() or layout.file_rate or layout.rate) if layout.timed else 1
+        return declared * min(1, layout.rate / own)
 
     def tables(self) -> Iterator[Table]:
         array = self.choice.first
@@ -67,7 +95,7 @@ class _Reader:
 
     def _from_vectors(self) -> Table:
         vectors, steps = dict(self.choice.arrays), self.choice.first.size
-        timed = any(is_named_like_time(name) for name in vectors)
+        timed = any(time_naming(name) >= Naming.LETTER for name in vectors)
         if not timed and (time := self._take(TIME, lambda each: each.shape == (steps,))):
             vectors["time"] = time
         check_size(self.source, steps, len(vectors))
@@ -184,4 +212,4 @@ def _fields(records: np.ndarray, prefix: str) -> Iterator[tuple[str, np.ndarray]
 def _with_unit(name: str, array: Stored) -> str:
     """The time's unit reaches the later stages in its name, as it does from a table's header."""
     full = f"{name} ({array.unit})"
-    return full if array.unit and name.casefold() in TIME and is_named_like_time(full) else name
+    return full if array.unit and name.casefold() in TIME and time_naming(full) == Naming.PLAIN else name

@@ -10,17 +10,16 @@ import numpy as np
 
 from crl.io.formats import mat73
 from crl.io.formats.arrays import tables_of_arrays
-from crl.io.formats.base import Format, Head
+from crl.io.formats.base import Format, Found, Head
 from crl.io.formats.choosing import joined
 from crl.io.formats.mat import tables_of_variables
 from crl.io.formats.stored import COMPANIONS, NAMES, RATE, Contents, Stored, decoded, in_memory, unreadable
 from crl.io.notes import Notes
-from crl.io.table import Table
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
-def read_hdf5(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+def read_hdf5(path: Path, key: str | None, notes: Notes) -> Iterator[Found]:
     import h5py
 
     with h5py.File(path, "r") as file:

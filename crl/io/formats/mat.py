@@ -16,18 +16,18 @@ import numpy as np
 import pandas as pd
 
 from crl.io.formats.arrays import tables_of_arrays
-from crl.io.formats.base import Format, Head
+from crl.io.formats.base import Format, Found, Head
 from crl.io.formats.choosing import joined
 from crl.io.formats.stored import Stored, in_memory, unreadable
 from crl.io.notes import Kind, Notes
-from crl.io.table import Table, check_size
+from crl.io.table import check_size
 
 OBJECT = unreadable()  # A table, a string or a date. Their encoding is undocumented, and mat-io knows it.
 _OBJECT_MARK = 0xDD000000  # It starts the reference that is left where an object could not be decoded.
 _FOR_OBJECTS = "MATLAB tables, strings and dates need `pip install mat-io`"
 
 
-def read_mat(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+def read_mat(path: Path, key: str | None, notes: Notes) -> Iterator[Found]:
     from scipy.io import loadmat
 
     # SciPy calls every object None, and warns of the second one.
@@ -49,7 +49,7 @@ def _declared_numbers(file: Any) -> int:
 
 def tables_of_variables(
     path: Path, variables: dict[str, Any], key: str | None, notes: Notes
-) -> Iterator[Table]:
+) -> Iterator[Found]:
     holders = [name for name, tree in variables.items() if OBJECT in _leaves(tree)]
     if holders and find_spec("matio"):
         variables = {name: tree for name, tree in variables.items() if name not in holders}

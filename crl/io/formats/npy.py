@@ -10,13 +10,12 @@ import numpy as np
 from numpy.lib import format as npy
 
 from crl.io.formats.arrays import tables_of_array, tables_of_arrays
-from crl.io.formats.base import Format, Head
+from crl.io.formats.base import Format, Found, Head
 from crl.io.formats.stored import Stored, in_memory
 from crl.io.notes import Kind, Notes
-from crl.io.table import Table
 
 
-def read_npy(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+def read_npy(path: Path, key: str | None, notes: Notes) -> Iterator[Found]:
     with path.open("rb") as file:
         if _declared(file)[1].hasobject:
             raise ValueError(
@@ -25,7 +24,7 @@ def read_npy(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
     return tables_of_array(path, in_memory(np.load(path, mmap_mode="r")))
 
 
-def read_npz(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+def read_npz(path: Path, key: str | None, notes: Notes) -> Iterator[Found]:
     def load(member: zipfile.ZipInfo) -> np.ndarray:
         with archive.open(member) as file:
             return npy.read_array(file, allow_pickle=False)

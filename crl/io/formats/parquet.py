@@ -13,7 +13,7 @@ from crl.io.formats.base import Format
 from crl.io.formats.dataframe import from_frame
 from crl.io.notes import Kind, Notes
 from crl.io.table import Table, check_size
-from crl.io.times import is_named_like_time
+from crl.io.vocabulary import Naming, time_naming
 
 Columns = dict[str, Any]  # Of Arrow arrays.
 
@@ -62,11 +62,15 @@ def _with_index(table: Any, notes: Notes) -> Columns:
         free = [each for each in ("trial", "run", "session") if each not in columns]
         if name in levels[:-1] and free:
             columns[free[0]] = column
-        elif timelike and not any(map(is_named_like_time, columns)):
+        elif timelike and not any(map(_is_time, columns)):
             columns["time"] = column
         else:
             notes.add(Kind.UNUSED_ARRAYS, "the index, which has no name")
     return columns
+
+
+def _is_time(name: str) -> bool:
+    return name == "t" or time_naming(name) == Naming.PLAIN
 
 
 def _without_structs(columns: Columns) -> Columns:
@@ -94,8 +98,8 @@ def _frames_in_rows(path: Path, columns: Columns, key: str | None) -> dict[str, 
     """The lists that run through time, where each row is a whole recording. Others are a frame's vector."""
     lists = {name: lengths for name, column in columns.items() if (lengths := _lengths(column)) is not None}
     plain = [name for name in columns if name not in lists]
-    telling = [name for name in lists if name == key or is_named_like_time(name)]
-    if not telling and not any(is_named_like_time(name) or name.casefold() == "frame" for name in plain):
+    telling = [name for name in lists if name == key or _is_time(name)]
+    if not telling and not any(_is_time(name) or name.casefold() == "frame" for name in plain):
         ragged = [name for name, lengths in lists.items() if len(np.unique(lengths[lengths > 0])) > 1]
         labels = [columns[name] for name in plain if _TRIAL.fullmatch(name)]
         if any(len(label.unique()) == len(label) for label in labels) or (ragged and not plain):

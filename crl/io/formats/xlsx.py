@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from crl.io.formats.base import Format, Head, NoTable
-from crl.io.formats.grid import SAMPLED_ROWS, Row, find_table, is_data, tidy_rows
+from crl.io.formats.base import Format, Found, Head, NoTable
+from crl.io.formats.grid import SAMPLED_ROWS, Row, from_sheet, is_data, tidy_rows
 from crl.io.notes import Kind, Notes
-from crl.io.table import Table, check_size
+from crl.io.table import check_size
 
 _WIDEST_GAP = 64  # More empty columns than these count as one, so that a far cell costs no memory.
 
 
-def read_workbook(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+def read_workbook(path: Path, key: str | None, notes: Notes) -> Iterator[Found]:
     import openpyxl
 
     sheets, unused = {}, []
@@ -32,11 +32,7 @@ def read_workbook(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
     if not sheets:
         raise NoTable(f"{path} has no sheet with a table of numbers.")
     for title, rows in sheets.items():
-        source, part = f"{path}, sheet {title!r}", title if len(sheets) > 1 else ""
-        if table := find_table(source, part, rows, notes, None):
-            yield table
-        else:
-            notes.add(Kind.UNUSED_SHEETS, path.name, sheet=title)
+        yield from_sheet(path, title, len(sheets) > 1, rows, notes)
 
 
 def _rows(source: str, sheet: Any) -> list[Row]:

@@ -1,7 +1,9 @@
 """NPZ, HDF5 and MAT files: which arrays are read, what describes them, and what is counted as left out."""
 
+import errno
 import zipfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import h5py
 import numpy as np
@@ -316,3 +318,26 @@ def test_a_large_array_that_is_left_out_is_not_unpacked(tmp_path):
 def test_numbers_that_spell_the_type_of_objects(tmp_path):
     np.save(tmp_path / "a.npy", values := np.frombuffer(b"'|O" * 10, "u1"))
     assert tables(tmp_path / "a.npy") == ([table(values)], [])
+
+
+@pytest.mark.parametrize("options", [{}, {"rate": 50}])
+def test_many_trials_are_refused_from_their_shapes(options, tmp_path, monkeypatch):
+    monkeypatch.setattr("crl.io.formats.hdf5._read", lambda *_: pytest.fail("It was unpacked."))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.attrs["rate"] = 100
+        for n in range(5):
+            file.create_dataset(f"{n}/x", (10**4, 5000, 2), "f4", chunks=(1, 5000, 2))
+    with pytest.raises(ValueError, match="more than 200,000,000 numbers"):
+        read(tmp_path / "a.h5", **options)
+
+
+def test_the_limit_counts_numbers_at_the_runs_rate(hdf5, monkeypatch):
+    monkeypatch.setattr("crl.io.formats.arrays.MOST_NUMBERS", X.size // 2)
+    assert np.shape(read(hdf5({"x": X, "rate": 10}), rate=5).X) == (3, 15, 2)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.ENOMEM, "")], ids=repr)
+def test_out_of_memory_is_no_damage(error, hdf5, monkeypatch):
+    monkeypatch.setattr("crl.io.formats.hdf5._read", Mock(side_effect=error))
+    with pytest.raises(MemoryError, match=r"Out of memory while reading .*a\.h5"):
+        read(hdf5({"x": X}))
