@@ -49,6 +49,7 @@ _OPTIONS = {
     ),
     "clock": _option(str, "mm:ss|hh:mm", "What times such as 12:30 mean."),
     "dates": _option(str, "ORDER", "day-first or month-first, for dates such as 01/02/2024."),
+    "up": _option(str, "y|z", "The vertical axis of a skeleton. By default, found from its legs."),
     "plan": _option(Path, "FILE", "A TOML file of these options. Those that you type override it."),
 }
 
@@ -64,7 +65,7 @@ def with_reading_options(but: tuple[str, ...] = ()) -> Callable[[Command], Comma
             for name, option in _OPTIONS.items()
             if name not in but
         ]
-        # `--resume` compares the spelt-out command with a saved one, in which they follow --overwrite.
+        # The help and the report's command list them before the options of training.
         place = next((n + 1 for n, each in enumerate(own) if each.name == "overwrite"), len(own))
         parameters = [each.replace(kind=kind) for each in (*own[:place], *shared, *own[place:])]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -6,12 +6,8 @@ import numpy as np
 
 from crl.validation import Floats
 
-_CIRCLES = (
-    (-np.pi, 2 * np.pi),
-    (0.0, 2 * np.pi),
-    (-180.0, 360.0),
-    (0.0, 360.0),
-)  # Each one's start and length.
+# Each one's start and length. The direction of an axis, such as an animal's body, repeats after half a turn.
+_CIRCLES = [(start, length) for length in (2 * np.pi, 180.0, 360.0) for start in (-length / 2, 0.0)]
 _SLACK = 2e-3  # Of the circle. π is often rounded up.
 
 

@@ -97,12 +97,15 @@ class DatasetBuilder:
             said = summary.sentences(planner.columns.values(), self.notes)
             raise ValueError(" ".join(["Found no recording of two rows or more.", *said]))
         if planner.earlier is None:
-            self._drop_constants(find_residues(self.pieces, planner.layout, planner.asked, self.computed))
+            chosen = planner.asked.columns or planner.layout.objects
+            meant = planner.layout.columns if chosen else planner.units
+            residues = find_residues(self.pieces, planner.layout, meant, self.computed)
+            self._drop_constants(residues, Reason.CONSTANT if self.computed else Reason.ROUNDING)
             self._settle_the_rate()
         if planner.layout.resample:
             self._drop_short_pieces()
         if planner.earlier is None:
-            self._drop_constants(find_constants(self.pieces, planner.layout))
+            self._drop_constants(find_constants(self.pieces, planner.layout), Reason.CONSTANT)
         files = {piece.recording: self.files[piece.recording] for piece in self.pieces}
         for name in self.files:
             self.notes.add(Kind.EMPTY_RECORDINGS, name, name not in files)
@@ -145,10 +148,11 @@ class DatasetBuilder:
             raise ValueError(f"{source} has no time column. Give its frames a second with --file-rate.")
         rate = layout.rate * (1 if layout.timed or not timed else piece.rate)
         if rate > SLOWER * piece.rate:
-            if earlier is not None and min(earlier.recorded_rates, default=rate) > SLOWER * piece.rate:
+            if earlier is not None and _slowest_accepted(earlier, rate) > SLOWER * piece.rate:
                 raise ValueError(
-                    f"{piece.recording} has {piece.rate:.4g} frames a second, and the run needs {rate:.4g}. The "
-                    f"frames between would be invented. Fit the run with --rate {piece.rate:g}, or record faster."
+                    f"{piece.recording} has {piece.rate:.4g} frames a second, and the run needs {rate:.4g}. "
+                    f"The frames between would be invented. Fit the run with --rate {piece.rate:g}, or "
+                    "record faster."
                 )
             self.notes.add(Kind.UPSAMPLED, piece.recording, len(piece.frames))
         return sampling.resample(piece, rate)
@@ -174,8 +178,8 @@ class DatasetBuilder:
         sparse = [name for name, count in self.empty_cells.items() if count > self.rows / 2]
         if sparse and kept < self.rows / 2:
             raise ValueError(
-                f"Most cells of {listed(sparse, 8)} are empty, so most rows would be lost. Leave that out with "
-                "--ignore, or if it was recorded less often than the rest, give its own --rate."
+                f"Most cells of {listed(sparse, 8)} are empty, so most rows would be lost. Leave that out "
+                "with --ignore, or if it was recorded less often than the rest, give its own --rate."
             )
 
     def _drop_short_pieces(self) -> None:
@@ -185,11 +189,11 @@ class DatasetBuilder:
         self.pieces = [piece for piece in self.pieces if len(piece.values) >= self.least]
         if not self.pieces:
             raise ValueError(
-                f"No recording has {self.least} frames without a gap, at this rate. Record for longer, or if time "
-                "runs along the rows, give the --layout."
+                f"No recording has {self.least} frames without a gap, at this rate. Record for longer, or if "
+                "time runs along the rows, give the --layout."
             )
 
-    def _drop_constants(self, constant: NDArray[np.bool_]) -> None:
+    def _drop_constants(self, constant: NDArray[np.bool_], reason: Reason) -> None:
         layout = self.planner.layout
         if constant[: len(layout.columns)].all():
             raise ValueError(f"None of the columns {listed(layout.columns, 8)} changes over time.")
@@ -199,11 +203,12 @@ class DatasetBuilder:
             levels = np.array([np.fmax.reduce(piece.values[:, constant]) for piece in self.pieces])
             marks = [name for name, role in self.planner.columns if role == Role.TRIAL]
             for name, own in zip(names, levels.T, strict=True):
-                if name not in marks and not (self.computed or np.allclose(own, own[0], 1e-12, 0)):
+                same = self.computed or reason == Reason.ROUNDING or np.allclose(own, own[0], 1e-12, 0)
+                if name not in marks and not same:
                     self.labels[name] = {
                         piece.recording: level for piece, level in zip(self.pieces, own, strict=True)
                     }
-            self.planner.drop_constants(names, list(self.labels))
+            self.planner.drop_constants(names, list(self.labels), reason)
             for n, piece in enumerate(self.pieces):
                 self.pieces[n] = piece._replace(values=piece.values[:, ~constant])
 
@@ -226,6 +231,11 @@ class DatasetBuilder:
             self.rows + sum(counts.get(kind, 0) for kind in SKIPPED_LINES),
             sum(len(piece.frames) - piece.spare_rows for piece in self.pieces),
         )
+
+
+def _slowest_accepted(plan: Plan, rate: float) -> float:
+    """A run of release 0.1.0 does not record its files' rates. With --rate, they may have been any."""
+    return min(plan.recorded_rates, default=0 if plan.rate_reason == Reason.OPTION else rate)
 
 
 def _cells_at(table: Table, column: int, rows: NDArray[np.intp], layout: Layout) -> list[Any]:

@@ -18,7 +18,7 @@ Cells: TypeAlias = np.ndarray | Text
 # The patterns here and in numbers.py and times.py serve both Python's and Arrow's regular expressions.
 _ABSENT = r"[-–—?.*]*|n/?a|n\.a\.|<na>|nat|null|none|nil|missing|\\n|undefined|indeterminate"
 _NOT_FINITE = r"[-+]?(nan(\(\w*\))?|inf(inity)?|∞|1[.,]#(inf|ind|qnan|snan)0*)"
-_OVERLOAD = r"[-+]?(overflow|overload|ovrflw|ovld|over)"
+_OVERLOAD = r"[-+]?((over|under) ?(flow|load|range)|out of range|ovrflw|ovld|ovr|over|o\.?l)"
 _SPREADSHEET = r"#(n/a|nv|(div/0|value|wert|valeur|num|zahl|nombre|ref|bezug|null)!|name\?|##+)"
 MISSING = f"(?i)^({_ABSENT}|{_NOT_FINITE}|{_OVERLOAD}|{_SPREADSHEET})$"
 _LONG_RUN = 1000

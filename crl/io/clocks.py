@@ -12,21 +12,24 @@ import pandas as pd
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from crl.io.cells import as_text, first_filled, matches
+from crl.io.cells import as_text, first_filled, matches, read_labels
 from crl.io.names import fold
 from crl.io.numbers import read_numbers
 from crl.io.plan import Layout, Reason, Role
-from crl.io.table import Table
+from crl.io.table import LEAST_FRAMES, Table
 from crl.io.times import holds_times, read_date_and_time, read_times, stated_clock, unit_of
 from crl.io.vocabulary import (
     COUNTER,
+    DATE_PARTS,
     DAY,
     FRAME,
+    HOUR,
     MONTH,
     SECONDS,
     YEAR,
     Naming,
     has_time_word,
+    is_unit,
     time_naming,
     words,
 )
@@ -35,6 +38,7 @@ from crl.validation import Floats
 _INDEX = ("column 0", "unnamed: 0", "rownames", "rowid", "id")  # These run on through trials and gaps.
 _COUNTER_OR_MEASUREMENT = ("step", "index", "sample")
 _TIME_OF_DAY = r"(?i)(0 days )?\d\d?:\d\d(:\d\d([.,:]\d+)?)? ?([ap]m)?$"
+_PAST_MIDNIGHT = r"[1-9]\d?:|:0?[1-9]"
 _SAMPLED_ROWS = 400
 _MOST = 0.8  # The share of steps that must follow a rule. The rest may be gaps and the starts of trials.
 
@@ -47,10 +51,11 @@ class Clock(NamedTuple):
 
 
 class ClockFinder:
-    """`free` are the columns that have no role yet. `order` lists the rows trial by trial."""
+    """`free` are the columns that have no role yet. `trials` numbers each row's trial."""
 
-    def __init__(self, table: Table, free: list[int], layout: Layout, order: NDArray[np.intp]) -> None:
-        self.table, self.free, self.layout, self.rows = table, free, layout, order[:_SAMPLED_ROWS].copy()
+    def __init__(self, table: Table, free: list[int], layout: Layout, trials: NDArray[np.intp]) -> None:
+        self.table, self.free, self.layout, self.trials = table, free, layout, trials
+        self.rows = np.argsort(trials, kind="stable")[:_SAMPLED_ROWS].copy()
         self.leading = cache(self._leading)
         units = {
             **table.units,
@@ -113,6 +118,11 @@ class ClockFinder:
     def _is_even(self, column: int) -> bool:
         return _mostly_equal(np.diff(self.leading(column)))
 
+    def _starts_at_zero(self, column: int) -> bool:
+        """Or before it, or one step after it."""
+        values = self.leading(column)
+        return bool(np.nanmin(values) <= 1.5 * np.nanmedian(np.abs(np.diff(values))))
+
     def _is_whole(self, column: int) -> bool:
         return not (self.leading(column) % 1 > 0).any()
 
@@ -124,7 +134,7 @@ class ClockFinder:
     def _why_a_clock(self, n: int) -> Reason | None:
         naming, table = self.naming[n], self.table
         if holds_times(table.columns[n]):
-            return Reason.DATES
+            return None if self._dates_the_trials(n) else Reason.DATES
         if naming == Naming.PLAIN or (naming == Naming.LETTER and self._rises(n)):
             return Reason.NAME
         if naming == Naming.IN_PART and (self._ticks(n) or (self._rises(n) and self._is_even(n))):
@@ -137,15 +147,25 @@ class ClockFinder:
             return Reason.EVEN_STEPS
         return None
 
+    def _dates_the_trials(self, n: int) -> bool:
+        """The day on which a whole trial was recorded is a label."""
+        cells = self.table.columns[n]
+        if matches(as_text(cells.take(self.rows)), _PAST_MIDNIGHT).any() or self.naming[n] == Naming.LETTER:
+            return False
+        days = pd.Series(read_labels(cells)[0]).groupby(self.trials)
+        return bool(days.size().max() > 1 and (days.min() == days.max()).all())
+
     def _counts_rows(self, n: int) -> bool:
         name = fold(self.table.names[n])
         if self._is_unnamed(n) or name in ("rownames", "rowid"):
             return self._is_whole(n) and not np.isnan(self.leading(n)).all()
         if FRAME.fullmatch(name):
-            return self._rises(n) and (
-                self._is_whole(n) or name not in _COUNTER_OR_MEASUREMENT or self._is_even(n)
-            )
+            if not self._rises(n) or name not in _COUNTER_OR_MEASUREMENT:
+                return self._rises(n)
+            switches = not self._ticks(n) and len(read_labels(self.table.columns[n])[1]) < LEAST_FRAMES
+            return not switches and (self._is_whole(n) or self._is_even(n))
         first = n == 0 and self.table.named and name != "column 0" and len(self.free) > 1
+        first &= self.table.names[n] not in ("x", "y", "z")  # R names its row numbers X.
         if COUNTER.fullmatch(name) or (first and self.leading(n)[0] in (0, 1)):
             return (
                 len(self.rows) > 3 and self._is_whole(n) and (np.diff(self.leading(n)) == 1).mean() >= _MOST
@@ -153,12 +173,13 @@ class ClockFinder:
         return False
 
     def _choose(self, clocks: dict[int, Reason]) -> int | None:
-        """The clock that tells the most rows apart. Among equals, the one with the plainest name."""
+        """The clock that tells the most rows apart. Among equals, the plainest and least rounded."""
         names = self.table.names
         letters = [n for n in clocks if clocks[n] == Reason.NAME and self.naming[n] == Naming.LETTER]
         plain = [n for n in clocks if n not in letters]
-        even = [n for n in letters if self._is_even(n)]
         lowercase = [n for n in letters if names[n][0] == "t"]
+        # A temperature may be raised in even steps too, but hardly from zero.
+        even = [n for n in letters if self._is_even(n) and (n in lowercase or self._starts_at_zero(n))]
         trusted = [n for n in lowercase if n in even]
         distinct = {n: len(pc.unique(as_text(self.table.columns[n].take(self.rows)))) for n in clocks}
         if not any(
@@ -166,15 +187,16 @@ class ClockFinder:
         ):
             trusted = trusted or lowercase or even
         if letters and not (plain or trusted):
-            raise self._unclear(
-                letters[0], "the time, or a measurement such as a temperature? Its steps are uneven"
-            )
+            raise self._unclear(letters[0], "the time, or a measurement such as a temperature?")
 
-        def merit(n: int) -> tuple[bool, bool, bool, int]:
+        def merit(n: int) -> tuple[int, ...]:
             sure = clocks[n] != Reason.NAME or self.naming[n] >= Naming.LETTER
             runs = clocks[n] == Reason.DATES or self._rises(n)
             tells = distinct[n] > 0.5 * max(distinct.values())
-            return runs and distinct[n] > 1, tells or (sure and self._ticks(n)), sure, distinct[n]
+            steps = np.diff(self.leading(n))
+            exact = clocks[n] == Reason.DATES or (len(steps) and np.allclose(steps, steps[0], 1e-3, 0))
+            ranks = runs and distinct[n] > 1, tells or (sure and self._ticks(n)), sure, distinct[n]
+            return *ranks, clocks[n] != Reason.EVEN_STEPS, bool(exact)
 
         return max((n for n in clocks if n in plain or n in trusted), key=merit, default=None)
 
@@ -189,16 +211,17 @@ class ClockFinder:
             and 0 not in counters
             and len(self.free) > 1
             and not layout.columns
+            and not is_unit(unit_of(table, 0, layout))
             and self._ticks(0)
             and self._is_even(0)
         ):
-            raise self._unclear(0, "the time, or a measurement? It rises in even steps")
+            raise self._unclear(0, "the time, or a measurement? It rises in even steps.")
 
     def _unclear(self, column: int, question: str) -> ValueError:
         name = self.table.names[column]
         return ValueError(
-            f"{self.table.source}: is {name!r} {question}. If it is the time, say --time {shlex.quote(name)}. "
-            "Otherwise name it among --columns, or say --time none."
+            f"{self.table.source}: is {name!r} {question} If it is the time, say --time "
+            f"{shlex.quote(name)}. Otherwise name it among --columns, or say --time none."
         )
 
     def _measures(self, n: int, times: Floats) -> bool:
@@ -211,6 +234,8 @@ class ClockFinder:
             return name[0] == "T" or not in_pace
         if self.naming[n] == Naming.BY_UNIT:
             return not in_pace
+        if self.naming[n] == Naming.IN_PART:
+            return not (in_pace or _keeps_up(steps[ticks > 0], ticks[ticks > 0]))
         if self.naming[n] == Naming.PLAIN:
             return not self._rises(n)
         return fold(name) in _COUNTER_OR_MEASUREMENT and ((steps != 0) == (ticks != 0)).mean() < _MOST
@@ -231,7 +256,7 @@ class ClockFinder:
     def _holds_days(self, column: int) -> bool:
         days = as_text(self.table.columns[column].take(self.rows))
         return (
-            not matches(days, r"[1-9]\d?:|:0?[1-9]").any()
+            not matches(days, _PAST_MIDNIGHT).any()
             and len(pc.unique(as_text(self.table.columns[column]))) > 1
         )
 
@@ -240,7 +265,11 @@ class ClockFinder:
         parts: dict[float, int] = {}
         for n in self.free:
             name = words(self.table.names[n])
-            if (
+            if name == ["mm"]:
+                parts.setdefault(60.0 if HOUR in parts else MONTH, n)
+            elif len(name) == 1 and name[0] in DATE_PARTS:
+                parts.setdefault(DATE_PARTS[name[0]], n)
+            elif (
                 name
                 and name[-1] in SECONDS
                 and len(name[-1]) > 1
@@ -270,11 +299,17 @@ class ClockFinder:
             unit: np.asarray(read_numbers(self.table, n, self.layout), np.float64)
             for n, unit in parts.items()
         }
-        if YEAR in numbers:  # Years and months differ in length.
+        if YEAR in numbers and min(numbers) < MONTH:  # Years and months differ in length.
             months = 12 * (numbers.pop(YEAR) - 1970) + numbers.pop(MONTH, 1) - 1
             days = pd.Series(np.nan_to_num(months).astype("M8[M]").astype("M8[D]").astype(np.float64))
             numbers[DAY] = numbers.get(DAY, 0) + days.mask(np.isnan(months)).to_numpy()
         return np.sum([(values - np.nanmin(values)) * unit for unit, values in numbers.items()], 0)
+
+
+def _keeps_up(steps: Floats, ticks: Floats) -> bool:
+    """Another clock may jitter, and may start again, but it neither races ahead nor falls behind."""
+    own, other = (np.cumsum(each[steps >= 0]) for each in (steps, ticks))
+    return len(own) == 0 or bool(np.ptp(own - other * own[-1] / other[-1]) <= 0.15 * own[-1])
 
 
 def _mostly_equal(steps: Floats) -> bool:

@@ -1,17 +1,14 @@
 """Tells the columns that change from those that hold only a constant and its rounding errors."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crl.io.names import listed
 from crl.io.plan import Layout
 from crl.io.sampling import Piece
 from crl.validation import Floats
-
-_OWN_ROUNDING = 1e-14  # Of a column's own size: some 50 times the precision of float64.
-_FAINT = 1e-12  # Of the other columns' changes. What a rotation of them leaves over lies below this.
+from crl.validation.rounding import FAINT, OWN_ROUNDING, is_residue
 
 
 def find_constants(pieces: Sequence[Piece], layout: Layout) -> NDArray[np.bool_]:
@@ -23,29 +20,22 @@ def find_constants(pieces: Sequence[Piece], layout: Layout) -> NDArray[np.bool_]
 
 
 def find_residues(
-    pieces: Sequence[Piece], layout: Layout, asked: Layout, computed: bool
+    pieces: Sequence[Piece], layout: Layout, meant: Collection[str], computed: bool
 ) -> NDArray[np.bool_]:
     """Marks the columns that are zero but for the rounding of larger numbers, as in a skeleton's joints.
 
-    Unless the reader has `computed` them itself, such a column may as well be in small units. It is if it
-    moves smoothly, which rounding errors do not.
+    Unless the reader has `computed` them itself, a faint column may as well be in small units. Those that are
+    `meant` are, since they were asked for or state their unit.
     """
     change, count = _changes(pieces, layout), len(layout.columns)
-    faint = (change > 0) & (change <= _FAINT * np.median(change[change > 0].tolist() or [0]))
-    if computed:
+    faint = (change > 0) & (change <= FAINT * np.median(change[change > 0].tolist() or [0]))
+    if computed or not faint.any():
         return faint
-    faint[:count] &= not (asked.columns or layout.objects)
     faint[count:] = False  # A drive is named as one, and may well be noise.
+    largest = max(np.nanmax(np.abs(piece.values)) for piece in pieces)
     for n in np.flatnonzero(faint):
-        # For white noise, the mean square of a step is twice the variance.
-        steps = sum(np.nansum(np.diff(piece.values[:, n]) ** 2) for piece in pieces)
-        faint[n] = steps > sum(len(x) * x.var() for piece in pieces if len(x := _known(piece, n)))
-    if names := [layout.columns[n] for n in np.flatnonzero(faint)]:
-        raise ValueError(
-            f"The changes in {listed(names, 8)} are irregular, and 1e12 times smaller than in the other "
-            "columns. If they are measurements in small units, keep them with --columns '*'. If they are "
-            "rounding errors, name the other columns with --columns."
-        )
+        known = [each for piece in pieces if len(each := _known(piece, n))]
+        faint[n] = layout.columns[n] not in meant and is_residue(known, largest)
     return faint
 
 
@@ -58,7 +48,7 @@ def _changes(pieces: Sequence[Piece], layout: Layout) -> Floats:
     change = np.concatenate(
         [np.fmax.reduce(high - low)[:count], (np.fmax.reduce(high) - np.fmin.reduce(low))[count:]]
     )
-    return np.where(change > _OWN_ROUNDING * np.fmax.reduce(np.abs(high)), change, 0)
+    return np.where(change > OWN_ROUNDING * np.fmax.reduce(np.abs(high)), change, 0)
 
 
 def _known(piece: Piece, column: int) -> Floats:

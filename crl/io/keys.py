@@ -10,8 +10,9 @@ from crl.io.cells import Cells, as_text, matches, read_labels
 from crl.io.clocks import Clock, ClockFinder
 from crl.io.names import fold, matching
 from crl.io.plan import Column, Layout, Plan, Reason, Role
-from crl.io.table import Table
-from crl.io.vocabulary import TRIAL
+from crl.io.table import LEAST_FRAMES, Table
+from crl.io.vocabulary import SUBJECT, TRIAL
+from crl.validation import Floats
 
 
 class Trials(NamedTuple):
@@ -50,7 +51,7 @@ def find_keys(table: Table, layout: Layout, earlier: Plan | None) -> Keys:
         free.append(time)
     elif layout.time != "none" and (planned := _planned(table, free, earlier, Role.TIME)):
         time, reason = planned[-1], Reason.EARLIER_PLAN
-    clock = ClockFinder(table, free, layout, np.argsort(trials.codes, kind="stable")).find(time, reason)
+    clock = ClockFinder(table, free, layout, trials.codes).find(time, reason)
 
     if layout.arrangement == "blocks":
         trials = _group(
@@ -63,6 +64,11 @@ def find_keys(table: Table, layout: Layout, earlier: Plan | None) -> Keys:
             trial, trials = {marker: Reason.TIME_RESTARTS}, _group([table.columns[marker]], table.rows)
         elif len(restarts) and all(row in table.breaks for row in restarts.tolist()):
             trials = _group([_blocks(table, clock)], table.rows)
+    if not layout.trial and table.trials is None and clock.timed:
+        others = [n for n in free if n not in clock.roles and n not in trial]
+        if (subject := _column_that_parts(table, others, trials.codes, np.asarray(clock.times))) is not None:
+            trial = dict(sorted({**trial, subject: Reason.TIME_RESTARTS}.items()))
+            trials = _group([table.columns[n] for n in trial], table.rows)
     roles = clock.roles | {n: (Role.TRIAL, why) for n, why in trial.items()}
     return Keys({n: Column(table.names[n], *role) for n, role in roles.items()}, clock, list(trial), trials)
 
@@ -84,7 +90,7 @@ def _trial_columns(table: Table, free: list[int], layout: Layout) -> dict[int, R
 
 
 def _holds_labels(cells: Cells) -> bool:
-    """Cells that are not different in every row. Fractions must come in runs, unlike a rounded measurement."""
+    """Cells that do not differ in every row. Fractions must come in runs, unlike a rounded measurement."""
     codes, labels = read_labels(cells)
     fractions = matches(as_text(cells[:200]), r"^-?\d*[.,]\d*[1-9]\d*$").any()
     return len(labels) <= max(1, len(codes) / 2) and not (
@@ -106,6 +112,28 @@ def _blocks(table: Table, clock: Clock) -> NDArray[np.intp]:
     starts = np.zeros(table.rows, np.intp)
     starts[list(table.breaks) if clock.times is None else np.flatnonzero(np.diff(clock.times) < 0) + 1] = 1
     return starts.cumsum() + 1
+
+
+def _column_that_parts(table: Table, free: list[int], trials: NDArray[np.intp], times: Floats) -> int | None:
+    """Where time goes back or repeats within a trial: the one label, such as the animal, that mends that."""
+
+    def runs_on(codes: NDArray[np.intp]) -> bool:
+        order = np.argsort(codes, kind="stable")
+        return not ((np.diff(times[order]) <= 0) & (np.diff(codes[order]) == 0)).any()
+
+    if runs_on(trials):
+        return None
+    mending = []
+    for n in free:
+        if SUBJECT.fullmatch(fold(table.names[n])) or (trials.any() and _begins_with_a_run(table.columns[n])):
+            pairs = pd.factorize(trials * table.rows + read_labels(table.columns[n])[0])[0]
+            mending += [n] * bool(np.median(np.bincount(pairs)) >= LEAST_FRAMES and runs_on(pairs))
+    named = [n for n in mending if SUBJECT.fullmatch(fold(table.names[n]))]
+    return found[0] if len(found := named or mending) == 1 else None
+
+
+def _begins_with_a_run(cells: Cells) -> bool:
+    return not read_labels(cells[:LEAST_FRAMES])[0].any()
 
 
 def _column_that_marks(table: Table, restarts: NDArray[np.intp]) -> int | None:

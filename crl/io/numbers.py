@@ -15,7 +15,8 @@ from crl.validation import Floats
 _LARGEST, _OVERLOAD, _SURVEYED_ROWS = 1e100, 1e300, 10_000
 _SPACE, _EXPONENT = "[ \u00a0\u202f\u2009'’]", r"(?:[eE][-+]?\d+|[dD][-+]\d+)?"
 _DIGITS = rf"(?:\d{{1,3}}(?:{_SPACE}\d{{3}})+(?:[.,]\d*)?|\d[\d.,]*|[.,]\d+){_EXPONENT}"
-_UNIT = r"(?:[^\d\s.,:;_/()+|=\-][^\d\s,;:|]{0,6}[23]?)?"
+_LETTERS = r"[^\d\s.,:;_/()+|=\-][^\d\s,;:|]{0,6}"
+_UNIT = rf"(?:(?:{_LETTERS})?[ms^][23]|{_LETTERS})?"
 NUMBER = (
     rf"^(?P<sign>[-+−–(]?)(?P<currency>[$€£¥]?) ?(?P<inner>[-+−–]?)(?P<digits>{_DIGITS})(?P<end>[-)]?)"
     rf"{_SPACE}?(?P<unit>{_UNIT})$"
@@ -123,17 +124,28 @@ def _decimal_mark(table: Table, column: int, digits: Text, layout: Layout) -> st
         return shown.pop()
     row = int(unclear.argmax())
     cell = table.columns[column][row].as_py()
-    mark, semicolons = "," if "," in cell else ".", table.shape.separator == ";"
-    # Semicolons are the separator of countries with decimal commas. 998 beside 1.002 suggests one too.
-    if not shown and (
-        semicolons if mark == "," else not semicolons and not matches(digits, r"^-?\d+$").any()
-    ):
+    mark, separator = "," if "," in cell else ".", table.shape.separator
+    # Semicolons are the separator of countries with decimal commas.
+    if separator == ";" or mark == ",":
+        usual = separator == ";" and mark == ","
+    else:
+        usual = separator == "," or not _has_larger_whole_numbers(digits, unclear)
+    if usual and not shown:
         return mark
     raise table.error(
         row,
-        f"is the {'comma' if mark == ',' else 'point'} in {cell!r} a decimal mark? Say so with --decimal , or "
-        "--decimal .",
+        f"is the {'comma' if mark == ',' else 'point'} in {cell!r} a decimal mark? Say so with "
+        "--decimal , or --decimal .",
     )
+
+
+def _has_larger_whole_numbers(digits: Text, unclear: np.ndarray) -> bool:
+    """998 beside 1.002 suggests that the point parts the thousands, whereas 1 beside 1.002 does not."""
+    whole, pointed = (
+        np.abs(pc.cast(digits.filter(rows), pa.float64()))
+        for rows in (matches(digits, r"^-?\d+$"), unclear & ~matches(digits, ","))
+    )
+    return bool(whole.max(initial=0) > 10 * pointed.max())
 
 
 def _marks_in(digits: Text) -> set[str]:

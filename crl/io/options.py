@@ -11,24 +11,21 @@ import numpy as np
 
 from crl.io.formats.text import Source, read_text
 from crl.io.plan import Layout
+from crl.io.table import LEAST_FRAMES
 from crl.validation import check_integer, check_positive
 
-LEAST_FRAMES = 6  # The longest lag that a fit may choose, and two steps.
 SEPARATORS = {"\t": "tab", " ": "space"}
 _LISTS, _TABLES = ("trial", "columns", "inputs", "labels", "ignore"), ("objects", "units")
 _CHOICES = {
     "decimal": (".", ","),
     "clock": ("mm:ss", "hh:mm"),
     "dates": ("day-first", "month-first"),
+    "up": ("y", "z"),
     "empty_rows": ("skip", "missing"),
     "layout": ("long", "columns", "rows", "transposed", "blocks"),
 }
-_IN_A_FILE = {each.name for each in fields(Layout)} - {
-    "timed",
-    "missing_words",
-    "arrangement",
-    "resample",
-} | {"layout"}
+_NOT_IN_A_FILE = {"timed", "missing_words", "arrangement", "resample"}
+_IN_A_FILE = {"layout", *(each.name for each in fields(Layout))} - _NOT_IN_A_FILE
 
 
 def make_layout(given: Mapping[str, Any], plan: Source | None = None) -> Layout:

@@ -34,6 +34,7 @@ class Reason(StrEnum):
     SECOND_CLOCK = "second_clock"
     NO_NUMBERS = "no_numbers"
     CONSTANT = "constant"
+    ROUNDING = "rounding"
     NOT_CHOSEN = "not_chosen"
     CONFIDENCE = "confidence"
     MARGIN = "margin"
@@ -47,11 +48,12 @@ class Column(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """How one table was laid out. `header` and `arrangement` are spelt as their options are."""
+    """How one table was laid out. The fields are spelt as their options are."""
 
     header: str | None = None  # None for a format that has no lines.
     separator: str | None = None
     arrangement: str = "long"
+    up: str | None = None  # The vertical axis of a skeleton.
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Layout:
     dates: str | None = None
     empty_rows: str | None = None
     resample: bool = True
+    up: str | None = None
 
     @property
     def modelled(self) -> tuple[str, ...]:
@@ -105,7 +108,7 @@ class Plan:
     counts : dict from kinds to int
         How much was left out, repaired or found suspect.
     units : dict from columns to str
-    shapes : tuple of (header, separator, arrangement)
+    shapes : tuple of (header, separator, arrangement, up)
         Each way in which a table was laid out.
     rows_read, rows_used : int
         Their difference is the sum of the counts of rows that were skipped or left out.

@@ -76,7 +76,7 @@ class Planner:
                 "all files have with --columns."
             )
 
-    def drop_constants(self, names: Iterable[str], covariates: Sequence[str]) -> None:
+    def drop_constants(self, names: Iterable[str], covariates: Sequence[str], reason: Reason) -> None:
         """`covariates` are those of them that differ between recordings."""
         constant = set(names)
         self.layout = replace(
@@ -87,7 +87,7 @@ class Planner:
         for key, column in self.columns.items():
             if column.name in constant and column.role in (Role.VALUE, Role.INPUT):
                 role = Role.COVARIATE if column.name in covariates else Role.IGNORED
-                self.columns[key] = Column(column.name, role, Reason.CONSTANT)
+                self.columns[key] = Column(column.name, role, reason)
 
     def _columns(self, table: Table, keys: Keys) -> Iterable[tuple[int, Column]]:
         asked, layout = self.asked, self.layout
@@ -137,8 +137,8 @@ class Planner:
         given = matching([name for name, _ in self.asked.units], [column.name])
         if column.role in (Role.VALUE, Role.INPUT) and not given and fold(known) != fold(unit):
             raise ValueError(
-                f"{table.source} has {column.name!r} in {unit}, where the other recordings have it in {known}. "
-                "Convert it. If these are the same unit, name it with --unit."
+                f"{table.source} has {column.name!r} in {unit}, where the other recordings have it in "
+                f"{known}. Convert it. If these are the same unit, name it with --unit."
             )
 
 

@@ -12,9 +12,10 @@ from crl.io.dataset import Dataset
 from crl.io.files import find_files
 from crl.io.formats.dataframe import from_frame
 from crl.io.formats.text import Source
-from crl.io.options import LEAST_FRAMES, make_layout
+from crl.io.options import make_layout
 from crl.io.plan import Layout, Plan
 from crl.io.planning import Planner
+from crl.io.table import LEAST_FRAMES
 
 
 def read(
@@ -41,6 +42,7 @@ def read(
     decimal: str | None = None,
     clock: str | None = None,
     missing: Sequence[float | str] | None = None,
+    up: str | None = None,
     plan: Source | None = None,
     resample: bool = True,
     like: Dataset | None = None,
@@ -84,6 +86,8 @@ def read(
         What times such as 12:30 mean, where the file leaves that open.
     missing : numbers and words
         Those that stand for a missing value. By default, placeholders such as -999 are recognised.
+    up : "y" or "z"
+        The vertical axis of a BVH or AMC file. By default it is found from the legs and the floor.
     plan : path
         A TOML file that holds any of the options above. Those that are given here override it.
     resample : bool

@@ -18,12 +18,15 @@ class Recording:
         Frames a second.
     position : array, ``[time, axis]``, or None
         Where the body or the vehicle was, in the file's units. It is kept out of `values`.
+    up : "y", "z" or None
+        The vertical axis of a skeleton's file.
     """
 
     values: Floats
     columns: tuple[str, ...]
     rate: float
     position: Floats | None = None
+    up: str | None = None
 
     def __repr__(self) -> str:
         return f"Recording({len(self.values)} frames of {len(self.columns)} columns, {self.rate:g} a second)"

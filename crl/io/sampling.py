@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from crl.io.angles import around_circles
 from crl.io.notes import Kind, Notes
 from crl.io.table import check_size
+from crl.io.vocabulary import DAY, HOUR
 from crl.validation import Floats
 
 SAME_RATE = 0.01
@@ -101,11 +102,23 @@ def _last_digit(times: Floats) -> float:
     return next((10.0**-n for n in range(7) if np.allclose(since.round(n), since, 0, slack)), 0.0)
 
 
+def _rounding(times: Floats, step: float) -> float:
+    """The last digit of times with decimals, in seconds, or 0. They may have been minutes, hours or days.
+
+    Times that keep a number of significant digits are coarsest at the end.
+    """
+    for scale in (DAY, HOUR, 60.0):
+        if 0 < (digit := _last_digit(times / scale)) < min(1, 0.65 * step / scale):
+            return digit * scale
+    digit = _last_digit(times)
+    return max(digit, _last_digit(times[-20:]) % 1) if 0 < digit < 1 else 0.0
+
+
 def _are_rounded(times: Floats, steps: Floats) -> bool:
     """Whether these are even times, written with too few digits. One or two longer steps are gaps."""
-    unit = _last_digit(times)
+    unit = _rounding(times, float(np.median(steps)))
     longer = np.count_nonzero(steps > steps.min() + unit / 2)
-    if not 0 < unit < 1 or not 3 <= longer <= len(steps) - 3:
+    if not unit or not 3 <= longer <= len(steps) - 3:
         return False
     places = np.arange(len(times)) - (len(times) - 1) / 2
     slope = places @ (times - times[0]) / (places @ places)

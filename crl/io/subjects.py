@@ -12,31 +12,30 @@ from crl.io.keys import Keys
 from crl.io.names import fold, matching
 from crl.io.numbers import NUMBER
 from crl.io.plan import Layout
-from crl.io.table import Table
-from crl.io.vocabulary import SUBJECT
-
-_LEAST_ROWS = 6  # Fewer rows would make no recording of their own.
+from crl.io.table import LEAST_FRAMES, Table
+from crl.io.vocabulary import PHASE, SUBJECT
 
 
 def check_that_trials_are_whole(table: Table, keys: Keys, layout: Layout) -> None:
     """A label that changes within a trial may name another subject, or a phase. Only the user knows."""
     rows, trials = table.rows, keys.trials.codes
-    if rows < 2 * _LEAST_ROWS:
+    if rows < 2 * LEAST_FRAMES:
         return
     starts = np.flatnonzero(np.diff(trials, prepend=-1))
-    recurs = trials.max() + 1 < len(starts) <= rows / _LEAST_ROWS  # Such as trials 1, 2, 1, 2, in blocks.
+    recurs = trials.max() + 1 < len(starts) <= rows / LEAST_FRAMES  # Such as trials 1, 2, 1, 2, in blocks.
     ignored = matching(layout.ignore, table.names)
     for n, cells in enumerate(table.columns):
         named = SUBJECT.fullmatch(fold(table.names[n])) is not None
         # A running clock shows that the rows of a trial follow on from each other.
         text = not keys.clock.timed and (bool(keys.trial) or keys.clock.times is None) and _is_worded(cells)
+        text = text and not PHASE.fullmatch(fold(table.names[n]))
         # Looking at two cells spares most measurements the full test.
         steady = recurs and not read_labels(cells[:2])[0].any()
         if n in keys.columns or table.names[n] in ignored or not (named or steady or text):
             continue
         labels = read_labels(cells)[0]
         pairs = pd.factorize(trials * (rows + 1) + labels)[0]
-        if pairs.max() == trials.max() or np.median(np.bincount(pairs)) < _LEAST_ROWS:
+        if pairs.max() == trials.max() or np.median(np.bincount(pairs)) < LEAST_FRAMES:
             continue
         by_block = steady and np.isin(np.flatnonzero(np.diff(labels)) + 1, starts).all()
         if by_block or ((named or text) and _come_once_or_in_turn(pairs, trials)):
@@ -53,14 +52,15 @@ def check_breaks(table: Table, keys: Keys, layout: Layout) -> None:
         if titled and layout.arrangement is None:
             raise table.error(
                 row,
-                "the table goes on below a line of text. If another recording begins here, say --layout blocks. If "
-                "it is the same one, say --layout long.",
+                "the table goes on below a line of text. If another recording begins here, say --layout "
+                "blocks. If it is the same one, say --layout long.",
             )
         if empty_rows and not titled and layout.empty_rows is None:
             raise table.error(
                 row,
-                "an empty row comes before this one, and there is no time column. If a frame was lost there, say "
-                "--empty-rows missing. If not, say --empty-rows skip, or --layout blocks to begin a new recording.",
+                "an empty row comes before this one, and there is no time column. If a frame was lost "
+                "there, say --empty-rows missing. If not, say --empty-rows skip, or --layout blocks to begin "
+                "a new recording.",
             )
 
 

@@ -70,6 +70,7 @@ _REASONS = {
     Reason.SECOND_CLOCK: "another column gives the time",
     Reason.NO_NUMBERS: "holds no numbers",
     Reason.CONSTANT: "never changes within a recording",
+    Reason.ROUNDING: "is zero but for rounding errors",
     Reason.NOT_CHOSEN: "not among the chosen columns",
     Reason.CONFIDENCE: "says how sure a tracker was of a point",
     Reason.MARGIN: "has no name, and is mostly empty",
@@ -80,6 +81,7 @@ _NOTED_COLUMNS = {
     Reason.TIME_RESTARTS: "Time starts again wherever this column changes, so it marks the trials",
     Reason.NO_NUMBERS: "Left out columns without numbers",
     Reason.CONSTANT: "Left out constant columns",
+    Reason.ROUNDING: "Left out columns of rounding errors, which --columns '*' would keep",
     Reason.ROW_NUMBERS: "Left out columns that count the rows",
     Reason.SECOND_CLOCK: "Left out spare clocks",
     Reason.CONFIDENCE: "Left out a tracker's confidences",
@@ -175,6 +177,8 @@ def _describe(shape: Shape) -> str:
         )
     if shape.separator is not None:
         parts.append(f"The separator is {SEPARATORS.get(shape.separator, repr(shape.separator))}.")
+    if shape.up is not None:
+        parts.append(f"The vertical axis is {shape.up}.")
     return " ".join(parts)
 
 

@@ -13,6 +13,7 @@ from crl.io.names import fold, listed
 from crl.io.plan import Shape
 
 MOST_COLUMNS, MOST_NUMBERS = 4096, 200_000_000
+LEAST_FRAMES = 6  # The longest lag that a fit may choose, and two steps.
 
 
 class Break(NamedTuple):

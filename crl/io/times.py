@@ -16,16 +16,20 @@ from crl.io.names import fold
 from crl.io.numbers import read_numbers, unit_in
 from crl.io.plan import Layout
 from crl.io.table import Table
-from crl.io.vocabulary import DAY, HOUR, seconds_in, unit_in_name
+from crl.io.vocabulary import DAY, HOUR, MONTH, SECONDS, seconds_in, unit_in_name
 from crl.validation import Floats
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = r"(\d{1,4}[-/]\d\d?[-/]\d{1,4}|\d\d?\.\d\d?\.(\d\d|\d{4})|\d{4}\.\d\d\.\d\d)"
-CLOCK = r"^(\d+ days?,? \+?|\d+\.)?\d+:\d\d(:\d\d)?([.,:]\d+)?$"
+CLOCK = r"^-?(\d+ days?,? \+?|\d+\.)?\d+:\d\d(:\d\d)?([.,:]\d+)?$"
 TIME = (
     rf"^(({_DAY}|\d{{1,4}}[-/. ]+{_MONTH}[-/. ]\d{{2,4}}|([A-Za-z]+,? )?{_MONTH} +\d\d?,? \d\d+)([^\d]|$)"
-    rf"|(19|20)\d\d-[01]\d$|{_MONTH}[- ]\d{{4}}$|\d+:\d\d|\d+ days?|\d+\.\d\d:\d\d:)"
+    rf"|(19|20)\d\d-[01]\d$|{_MONTH}[- ]\d{{4}}$|-?\d+:\d\d|\d+ days?|\d+\.\d\d:\d\d:"
+    r"|(19|20)\d{6}[T_]\d{6})"
 )
+# A date and a time as cameras and the names of files spell them, such as 2024-03-05_10-00-40.
+_STAMP = r"^(\d{4})[-:]?(\d\d)[-:]?(\d\d)[T_ ](\d\d)[-:]?(\d\d)[-:]?(\d\d)"
+DURATION = r"(\d+ ?(d|h|min|s) ?)+"  # As plate readers write it: 1 h 20 min.
 _BLOCK = 20_000  # Rows that become Python's strings at one time.
 _COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _DAY_NUMBERS = ((25_000, 75_000), (715_000, 770_000), (2_440_000, 2_490_000))  # Excel, MATLAB, Julian
@@ -51,6 +55,11 @@ def series_in(names: Sequence[str]) -> tuple[np.ndarray, str] | None:
     """The times and their unit, if the names are like 0, 10, 20, or 0 h, 1 h, 2 h, or day_1, day_2, day_5."""
     if all(re.match(TIME, name) for name in names):
         return np.array(names, object), ""
+    if all(re.fullmatch(DURATION, name) for name in names):
+        pairs = [re.findall(r"(\d+) ?(d|h|min|s)", name) for name in names]
+        seconds = np.array([sum(int(count) * SECONDS[unit] for count, unit in each) for each in pairs])
+        if max(map(len, pairs)) > 1:
+            return (seconds, "s") if (np.diff(seconds) > 0).all() else None
     parts = [re.fullmatch(r"(\D*?)(-?\d+(?:[.,]\d+)?(?:e[-+]?\d+)?)(\D*)", name) for name in names]
     found = [part for part in parts if part]
     affixes = {f"{part[1]} {part[3]}".strip(" _=") for part in found}
@@ -68,8 +77,7 @@ def read_times(table: Table, column: int, layout: Layout) -> Floats:
             raise table.error(0, f"{name!r} holds neither numbers nor times. Name the right one with --time.")
         return _from_numbers(table, column, values, layout)
     if not is_text(cells):
-        times = pd.Series(cells)
-        return _seconds(times - times.min() if cells.dtype.kind == "M" else times)
+        return _since_the_first(pd.Series(cells)) if cells.dtype.kind == "M" else _seconds(pd.Series(cells))
     return _from_text(table, f"{name} {unit_of(table, column, layout)}", cells, layout)
 
 
@@ -127,7 +135,7 @@ def _compact_dates(values: Floats, low: float) -> Floats | None:
     fractions = values[known] % 1
     if dates.isna().any() or (len(digits) < 14 and fractions.any()):
         return None
-    values[known] = _seconds(dates - dates.min())[places] + fractions
+    values[known] = _since_the_first(dates)[places] + fractions
     return values
 
 
@@ -143,9 +151,14 @@ def _compact_clock(values: Floats) -> Floats | None:
 
 def _from_text(table: Table, name: str, text: Text, layout: Layout) -> Floats:
     text = pc.replace_substring_regex(text, r"(:\d\d),(\d)|(\d:\d\d:\d\d):(\d{3})$", r"\1\3.\2\4")
-    filled = ~matches(text, MISSING)
-    if re.match(CLOCK, first_filled(text)):
+    filled, first = ~matches(text, MISSING), first_filled(text)
+    if re.match(_STAMP, first):
+        text = pc.replace_substring_regex(text, _STAMP, r"\1-\2-\3 \4:\5:\6")
+        readings = _dates(text, filled, None)
+    elif re.match(CLOCK, first):
         readings = [_clock(text, _counts_minutes(table, name, text, layout.clock))]
+    elif re.fullmatch(r"(?i)[\d:.]+ ?[ap]m", first):
+        readings = [_on_from_midnight(seconds) for seconds in _dates(text, filled, None)]
     else:
         readings = _dates(text, filled, layout.dates)
     readings.sort(key=lambda seconds: np.isnan(seconds).sum())
@@ -197,10 +210,9 @@ def _counts_minutes(table: Table, name: str, text: Text, clock: str | None) -> b
 
 
 def _clock(text: Text, counts_minutes: bool) -> Floats:
-    """A clock starts again at midnight, and one without hours at the full hour."""
     parts = pc.extract_regex(
         text,
-        r"^(?:(?P<d>\d+)(?: days?,? \+?|\.))?(?P<h>\d+):(?P<m>\d\d(?:\.\d+)?)(?::(?P<s>\d\d(?:\.\d+)?))?$",
+        r"^-?(?:(?P<d>\d+)(?: days?,? \+?|\.))?(?P<h>\d+):(?P<m>\d\d(?:\.\d+)?)(?::(?P<s>\d\d(?:\.\d+)?))?$",
     )
     days, first, second, third = (
         np.array(pc.cast(pc.binary_join_element_wise("0", pc.struct_field(parts, n), ""), "float64"))
@@ -210,14 +222,20 @@ def _clock(text: Text, counts_minutes: bool) -> Floats:
     seconds = np.where(
         with_hours | (not counts_minutes), HOUR * first + 60 * second + third, 60 * first + second
     )
-    seconds += DAY * days
+    np.negative(seconds, out=seconds, where=matches(text, r"^-\d+:"))
+    seconds += DAY * np.where(matches(text, "^-"), -days, days)  # pandas writes -1 days +23:59:55.
+    return _on_from_midnight(seconds, HOUR if counts_minutes and not with_hours.any() else DAY)
+
+
+def _on_from_midnight(seconds: Floats, period: float = DAY) -> Floats:
+    """A clock starts again at midnight, and one without hours at the full hour."""
     known = seconds[~np.isnan(seconds)]
     steps = np.diff(known, prepend=known[:1])
-    if counts_minutes and not with_hours.any():
+    if period == HOUR:
         # A trial of nearly an hour ends like this too, so the step across must be an ordinary one.
-        period, wraps = HOUR, (steps < 0) & (np.abs(steps + HOUR) <= 2 * np.median(np.abs(steps)))
+        wraps = (steps < 0) & (np.abs(steps + HOUR) <= 2 * np.median(np.abs(steps)))
     else:
-        period, wraps = DAY, (steps < -0.9 * DAY) & (known.max(initial=0) < DAY)
+        wraps = (steps < -0.9 * DAY) & (known.max(initial=0) < DAY)
     known += period * np.cumsum(wraps)
     seconds[~np.isnan(seconds)] = known
     return seconds - np.min(known, initial=np.inf)
@@ -248,7 +266,18 @@ def _dates(text: Text, filled: np.ndarray, order: str | None) -> list[Floats]:
 def _in_blocks(text: Text, parse: Callable[[pd.Series], pd.Series]) -> Floats:
     blocks = (text[start : start + _BLOCK].to_pylist() for start in range(0, len(text), _BLOCK))
     dates = np.concatenate([parse(pd.Series(block, dtype=object)).dt.tz_localize(None) for block in blocks])
-    return _seconds((series := pd.Series(dates)) - series.min())
+    return _since_the_first(pd.Series(dates))
+
+
+def _since_the_first(dates: pd.Series) -> Floats:
+    """Months and years differ in length, but a value for each of them comes in even steps."""
+    seconds = _seconds(dates - dates.min())
+    if (seconds % DAY > 0).any() or not (seconds > 0).any():
+        return seconds
+    if dates.dt.day.nunique() > 1 and not dates.dropna().dt.is_month_end.all():
+        return seconds
+    months = (12 * dates.dt.year + dates.dt.month).to_numpy(np.float64)
+    return (months - np.nanmin(months)) * MONTH
 
 
 def _seconds(times: pd.Series) -> Floats:

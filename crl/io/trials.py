@@ -1,4 +1,4 @@
-"""Cuts a table into trials, as the roles of its columns say. They hold what was recorded, and nothing else."""
+"""Cuts a table into trials, as the roles of its columns say. They hold only what was recorded."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -71,6 +71,9 @@ def _put_in_order(
 ) -> tuple[NDArray[np.intp], Floats]:
     """Takes rows that are newest first, lack a time, or come twice. Other disorder could be lost trials."""
     order = np.flatnonzero(~np.isnan(times))
+    if len(filled := order[~np.isnan(values[order]).all(1)]):
+        # A plate reader that is stopped early writes the time 0 beside the empty cells of the cycles to come.
+        order = order[(order <= filled[-1]) | (times[order] != 0)]
     notes.add(Kind.ROWS_WITHOUT_TIME, table.source, len(times) - len(order))
     if (np.diff(times[order]) <= 0).all():
         order = order[::-1]
@@ -93,7 +96,8 @@ def _put_in_order(
     )
     raise table.error(
         int(rows[order[place + 1]]),
-        f"the time {problem}. If the row is of another trial, name the column that says so with --trial. {other}",
+        f"the time {problem}. If the row is of another trial, name the column that says so with --trial. "
+        + other,
     )
 
 

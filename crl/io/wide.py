@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import Literal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from crl.io.cells import Cells, as_text, concatenate, first_filled, is_text, matches, read_labels
@@ -14,7 +16,7 @@ from crl.io.names import fold, listed
 from crl.io.numbers import NUMBER
 from crl.io.plan import Layout
 from crl.io.table import Table, check_size
-from crl.io.times import TIME, holds_times, series_in
+from crl.io.times import DURATION, TIME, holds_times, series_in
 from crl.io.vocabulary import (
     COUNTER,
     FRAME,
@@ -53,11 +55,13 @@ def make_long(table: Table, layout: Layout) -> Table:
         return table
     recordings = _numbered_trials(table) or _wells(table, asked is not None)
     if asked is not None:
-        recordings = recordings or _every_column(table, layout)
+        recordings = recordings or _stacked(table) or _every_column(table, layout)
     elif not recordings and sum(bool(NUMBERED_SUBJECT.fullmatch(fold(name))) for name in table.names) > 2:
         raise _unclear_columns(
             table, [name for name in table.names if NUMBERED_SUBJECT.fullmatch(fold(name))]
         )
+    elif not recordings and _have_own_clocks(groups := _stacked(table)):
+        raise _unclear_columns(table, list(groups))
     return _from_columns(table, recordings) if recordings else table
 
 
@@ -105,7 +109,7 @@ def _transpose(table: Table) -> Table:
 
 def _columns_of_times(table: Table) -> list[int]:
     """The most columns whose names differ only in a rising number."""
-    patterns = [re.sub(r"-?\d+([.,]\d+)?(e[-+]?\d+)?", "0", name) for name in table.names]
+    patterns = [re.sub(rf"^{DURATION}$|-?\d+([.,]\d+)?(e[-+]?\d+)?", "0", name) for name in table.names]
     common = Counter(patterns).most_common(1)[0][0]
     places = [n for n, pattern in enumerate(patterns) if pattern == common]
     return (
@@ -117,8 +121,10 @@ def _columns_of_times(table: Table) -> list[int]:
 
 def _has_recordings_in_rows(table: Table) -> bool:
     if not table.named:
-        if len(table.names) <= max(table.rows, _PLATE) or not (labels := _row_names(table)):
+        if len(table.names) <= max(table.rows, _PLATE):
             return False
+        if not (labels := _row_names(table)):
+            return _check_that_time_runs_down(table, range(len(table.names)))
         if all(WELL.fullmatch(label) or NUMBERED_TRIAL.fullmatch(label) for label in labels):
             return True
         raise _unclear_rows(table, "a name and many numbers")
@@ -138,15 +144,27 @@ def _has_recordings_in_rows(table: Table) -> bool:
     timed = (
         times.dtype == object
         or (not before and len(after) == 1 and after[0] in SECONDS)
+        or re.fullmatch(DURATION, names[0]) is not None
         or (counted and len(after) < 2)
     )
     if not timed and affix not in ("", "t", "T", "X"):  # R writes X before a number.
-        return False
+        return _check_that_time_runs_down(table, places)
     subjects = [n for n in others if _names_recordings(table, n)]
     if timed or (subjects and affix in ("", "t")):
         return True
     if subjects or any(_row_names(table, n) for n in others) or (not affix and (np.diff(times) != 1).any()):
         raise _unclear_rows(table, f"the columns {listed(names, 4)}")
+    return _check_that_time_runs_down(table, places)
+
+
+def _check_that_time_runs_down(table: Table, places: Sequence[int]) -> Literal[False]:
+    """A few long rows, along which the numbers run on more smoothly than down the columns, are suspect."""
+    if table.lines is not None and 1 < table.rows < len(places) and len(places) > 2 * _PLATE:
+        cells = pd.DataFrame({n: as_text(table.columns[n][:50]).to_pylist() for n in places[:200]})
+        numbers = cells.apply(lambda column: pd.to_numeric(column.str.replace(",", "."), errors="coerce"))
+        along, down = (numbers.diff(axis=axis).abs().stack().mean() for axis in (1, 0))
+        if along < down / 2:
+            raise _unclear_rows(table, "a smooth series of numbers")
     return False
 
 
@@ -168,8 +186,8 @@ def _names_recordings(table: Table, column: int) -> bool:
 
 def _unclear_rows(table: Table, what: str) -> ValueError:
     return ValueError(
-        f"{table.source} has {what} in each row. If a row is a whole recording, say --layout rows. If it is one "
-        "variable over time, say --layout transposed. If it is one frame, say --layout long."
+        f"{table.source} has {what} in each row. If a row is a whole recording, say --layout rows. If it is "
+        "one variable over time, say --layout transposed. If it is one frame, say --layout long."
     )
 
 
@@ -205,7 +223,8 @@ def _from_rows(table: Table, layout: Layout) -> Table:
     columns[_VALUE], units = _joined([table.columns[n] for n in places]).take(steps * table.rows + rows), {}
     if series and (found := series_in([table.names[n] for n in series])):
         columns["frame" if fold(found[1]) == "frame" else "time"] = found[0][steps]
-        unit = found[1] if seconds_in(found[1]) else unit_in_name(table.names[0])
+        corner = next((table.names[n] for n in others if names_a_clock(table.names[n])), table.names[0])
+        unit = found[1] if seconds_in(found[1]) else unit_in_name(corner)
         units = {"time": unit} if seconds_in(unit) else {}
     lines = None if table.lines is None else table.lines[rows]
     shape = table.shape._replace(arrangement="rows")
@@ -242,28 +261,33 @@ def _wells(table: Table, asked: bool) -> Recordings:
     wells = {n: found for n, name in enumerate(table.names) if (found := WELL.fullmatch(name))}
     rows, columns = ({found[part] for found in wells.values()} for part in (1, 2))
     others = len(table.names) - len(wells)
-    if len(wells) < max(_LEAST_WELLS, 0.75 * len(rows) * len(columns), others) or (
-        min(rows) > "H" and not asked
-    ):
+    beyond = any(re.fullmatch(r"[A-P]\d+", name) and not WELL.fullmatch(name) for name in table.names)
+    if len(wells) < max(_LEAST_WELLS, others) or beyond:
         return {}
-    if any(re.fullmatch(r"[A-P]\d+", name) and not WELL.fullmatch(name) for name in table.names):
-        return {}
-    if not asked and not (len(wells) >= _PLATE and len(rows) > 1 and min(rows) < "C"):
-        if min(rows) > "C":  # T1 is no well, and neither are F1 to F4 or P1 to P4 on their own.
-            return {}
+    fills, many = len(wells) >= 0.75 * len(rows) * len(columns), len(wells) >= _PLATE and len(rows) > 1
+    if asked or (fills and many and min(rows) < "C"):
+        return {found[0]: {_VALUE: n} for n, found in wells.items()}
+    # T1 is no well, and neither are F1 to F4 or P1 to P4 on their own.
+    if (fills and min(rows) <= "C") or (many and max(rows) <= "H" and not rows <= set("ACF")):
         raise _unclear_columns(table, [found[0] for found in wells.values()])
-    return {found[0]: {_VALUE: n} for n, found in wells.items()}
+    return {}
 
 
-def _every_column(table: Table, layout: Layout) -> Recordings:
-    """Under a stacked header, the upper row names the recordings."""
+def _stacked(table: Table) -> Recordings:
+    """Under a stacked header, the upper row may name the recordings."""
     stacked: Recordings = {}
     for n, name in enumerate(table.names):
         label, _, variable = name.rpartition(".")
         if label and not variable[:1].isdigit():
             stacked.setdefault(label, {})[variable] = n
-    if _alike(stacked):
-        return stacked
+    return stacked if _alike(stacked) else {}
+
+
+def _have_own_clocks(groups: Recordings) -> bool:
+    return any(time_naming(name) >= Naming.LETTER and name != "T" for name in next(iter(groups.values()), ()))
+
+
+def _every_column(table: Table, layout: Layout) -> Recordings:
     kept = {table.find(name) for name in (layout.time or "", *layout.inputs, *layout.labels, *layout.ignore)}
     first = as_text(table.columns[0][:3]).to_pylist()
     unnamed_clock = table.names[0] == "column_0" and (table.named or _rises_evenly(first))

@@ -9,6 +9,7 @@ from crl.estimator import with_weights
 from crl.mechanisms import autoencoder, old_pickles
 from crl.storage.encoding import Tree
 from crl.validation import Floats
+from crl.validation.rounding import changing_columns
 
 _CHUNK = 1024  # Frames at a time, which bounds the memory.
 _FARTHEST = 1e6  # In standard deviations of the data that was fitted.
@@ -24,7 +25,7 @@ class Units(NamedTuple):
     def fit(cls, rows: Floats, shared: bool = False) -> "Units":
         """`shared` is for pixels, whose noise must not be blown up where nothing moves."""
         mean, spread = rows.mean(0), rows.std(0)
-        varies = spread > np.maximum(1e-7 * np.abs(mean), 1e-12 * spread.max(initial=0))
+        varies = changing_columns(rows)
         if shared and varies.any():
             return cls(np.full_like(mean, np.median(mean)), np.full_like(mean, 1 / spread.max()))
         return cls(mean, varies / np.where(varies, spread, 1))

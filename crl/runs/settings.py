@@ -64,7 +64,10 @@ def _checked(fields: dict[str, Any]) -> Settings:
     lists = (layout.trial, layout.columns, layout.inputs, _tuples(fields["active"]))
     if not layout.columns or not all(isinstance(x, tuple) and set(map(type, x)) <= {str} for x in lists):
         raise ValueError("a list of names is missing or holds something else")
-    plan = _plan(layout, fields["plan"]) if "plan" in fields else Plan(layout)
+    if "plan" in fields:
+        plan = _plan(layout, fields["plan"])
+    else:
+        plan = Plan(layout, rate_reason=Reason.OPTION if " --rate " in fields["command"] else Reason.SIGNAL)
     return Settings(
         str(fields["command"]), plan, fields["active"], fields.get("problem"), fields.get("model")
     )
@@ -93,10 +96,10 @@ def _plan(layout: Layout, fields: dict[str, Any]) -> Plan:
         Reason(fields["rate_reason"]),
         tuple(fields["recorded_rates"]),
         {Kind(kind): count for kind, count in fields["counts"].items()},
-        dict(fields["units"]),
-        tuple(Shape(**shape) for shape in fields["shapes"]),
-        fields["rows_read"],
-        fields["rows_used"],
+        dict(fields.get("units", {})),
+        tuple(Shape(**shape) for shape in fields.get("shapes", ())),
+        fields.get("rows_read", 0),
+        fields.get("rows_used", 0),
     )
 
 

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from crl.io.dropouts import flag_dropouts
-from crl.io.formats.base import Format, Head, from_recording
+from crl.io.formats.base import Format, Found, Head, from_recording
 from crl.io.formats.pose import describe, turn
 from crl.io.formats.text import Line, Source, read_lines
 from crl.io.notes import Notes
 from crl.io.recording import Recording
-from crl.io.table import Table
 from crl.validation import Floats, check_positive
 
 _CMU_RATE = 120.0  # Few files state a rate, and most come from the CMU database.
@@ -249,12 +248,14 @@ def is_skeleton(head: Head) -> bool:
     return _SKELETON.search(head.text) is not None
 
 
-def _tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
+def _tables(path: Path, key: str | None, notes: Notes) -> Iterator[Found]:
     skeleton, channels, rate = read_motion(path)
     names = [bone for bone, values in channels.items() for _ in values.T]
     # A dropout shows in the angles, and no longer in the positions that are computed from them.
     flag_dropouts(path.stem, np.hstack(list(channels.values())), names, notes)
-    yield from_recording(path, "", skeleton.move(channels, rate or _CMU_RATE), states_rate=rate is not None)
+    yield lambda layout: from_recording(
+        path, "", skeleton.move(channels, rate or _CMU_RATE, layout.up), states_rate=rate is not None
+    )
 
 
 AMC = Format((".amc",), _is_motion, _tables)

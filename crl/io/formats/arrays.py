@@ -14,7 +14,7 @@ import numpy as np
 
 from crl.io.formats.base import Found
 from crl.io.formats.choosing import Catalogue, Choice, joined
-from crl.io.formats.stored import INPUTS, NAMES, RATE, TIME, Contents, Stored, decoded
+from crl.io.formats.stored import INPUTS, NAMES, RATE, STAMPS, TIME, Contents, Stored, decoded
 from crl.io.names import made_up_names
 from crl.io.notes import Kind, Notes
 from crl.io.plan import Layout
@@ -157,7 +157,7 @@ class _Reader:
                     return each
                 shared = np.broadcast_to(each.load().ravel(), leading)
                 return replace(each, shape=leading, load=shared.view, rows=shared.__getitem__)
-            if own and each.size > 1:
+            if own and each.size > 1 and each not in dict(self.catalogue.beside(self.choice, STAMPS)):
                 raise ValueError(
                     f"{self.source} has shape {list(shape)}, but its {names[0]} has {list(each.shape)}. "
                     "Save one for each frame, or choose another array with --array."

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from crl.io.formats.text import PADDING, decode
 from crl.io.notes import Notes
-from crl.io.plan import Layout
+from crl.io.plan import Layout, Shape
 from crl.io.recording import Recording
 from crl.io.table import Table
 
 _HEAD_BYTES = 8192
-_MOST_UNPACKED = 2**31
+MOST_UNPACKED = 2**31
 _BINARY = (b"\x80", b"\x1f\x8b", b"%PDF")  # A pickle, gzip and PDF, which may start without a zero byte.
 
 
@@ -49,7 +49,7 @@ class Head:
         if not self.content.startswith(b"PK\x03\x04"):
             return None
         with zipfile.ZipFile(self.path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > _MOST_UNPACKED:
+            if sum(member.file_size for member in archive.infolist()) > MOST_UNPACKED:
                 raise ValueError(f"{self.path} unpacks to more than 2 GiB. Save it as NPY or HDF5.")
             return archive.namelist()
 
@@ -64,4 +64,4 @@ def from_recording(path: Path, part: str, recording: Recording, states_rate: boo
     table = Table(
         str(path), recording.columns, list(recording.values.T), part, usual_rate=recording.rate, computed=True
     )
-    return replace(table, rate=recording.rate) if states_rate else table
+    return replace(table, rate=recording.rate if states_rate else None, shape=Shape(up=recording.up))

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from crl.io.formats.base import Format, Head, from_recording
+from crl.io.formats.base import Format, Found, Head, from_recording
 from crl.io.formats.pose import describe, turn
 from crl.io.formats.text import Line, Source, read_lines
 from crl.io.notes import Notes
 from crl.io.recording import Recording
-from crl.io.table import Table
 from crl.validation import Floats
 
 _CHANNELS = [axis + kind for kind in ("position", "rotation") for axis in "xyz"]
@@ -137,8 +136,8 @@ def _is_bvh(head: Head) -> bool:
     return words[:1] == ["HIERARCHY"] or ("HIERARCHY", "ROOT") in pairwise(words)
 
 
-def _tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:
-    yield from_recording(path, "", read_bvh(path), states_rate=True)
+def _tables(path: Path, key: str | None, notes: Notes) -> Iterator[Found]:
+    yield lambda layout: from_recording(path, "", read_bvh(path, up=layout.up), states_rate=True)
 
 
 BVH = Format((".bvh",), _is_bvh, _tables)

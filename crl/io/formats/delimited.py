@@ -24,6 +24,7 @@ _SAMPLED_BYTES = _BLOCK_BYTES = 1 << 18
 _SPARE_CELLS = 1 << 16
 # A cell that holds no separator, but for a decimal comma or commas between thousands.
 _WHOLE = re.compile(r"[^\t;|,]*(,\d+[^\t;|,.]*)?|\W*\d{1,3}(,\d{3})+(\.\d*)?")
+_REMARK = re.compile(r"# (?!\d+[,;\t])|% |//")  # A trial may be named "# 2".
 _QUOTES = "Check its quotation marks."
 
 
@@ -80,7 +81,7 @@ def _sample(content: bytes) -> list[str]:
     middle = content.rfind(b"\n", 0, len(content) // 2) + 1
     parts = [content[middle : middle + _SAMPLED_BYTES], content[:_SAMPLED_BYTES]]
     for lines in (part.decode(errors="replace").split("\n") for part in parts):
-        lines = [line for line in lines if re.search(r"\d", line) and not line.startswith(("# ", "% ", "//"))]
+        lines = [line for line in lines if re.search(r"\d", line) and not _REMARK.match(line)]
         if lines:
             return lines[:: 1 + len(lines) // 60]
     return []
@@ -107,6 +108,9 @@ def _roughly_split(line: str, separator: str) -> list[str]:
 
 def _tidy(content: bytes, separator: str) -> bytes:
     """Arrow takes one separator between cells, and a quotation mark only straight after it."""
+    if b" # " in content:  # A remark may follow a row's last number.
+        rest = rb"[^\n]*" if separator == " " else rb'[^\n"' + re.escape(separator.encode()) + rb"]*"
+        content = re.sub(rb"(?m)(?<=\d) +# (?=[^\d\n])" + rest + b"$", b"", content)
     if separator == " ":
         narrow = io.BytesIO()
         narrow.writelines(b" ".join(line.split()) + b"\n" for line in io.BytesIO(content))

@@ -17,8 +17,8 @@ from crl.io.formats.outline import FIGURE, Grid, Outline
 from crl.io.names import fold, made_up_names
 from crl.io.notes import Kind, Notes
 from crl.io.plan import Layout, Shape
-from crl.io.table import Break, Table, check_size
-from crl.io.times import TIME
+from crl.io.table import LEAST_FRAMES, Break, Table, check_size
+from crl.io.times import CLOCK, TIME
 from crl.io.vocabulary import names_a_clock
 
 Row = tuple[int, Sequence[Any]]  # A line's number, and its cells up to the last that is filled.
@@ -72,6 +72,9 @@ def find_table(grid: Grid, part: str, layout: Layout, notes: Notes) -> Table | N
     if layout.arrangement not in ("rows", "transposed"):
         _check_widths(outline, header, share)
     names = [*(header.names if header else []), *[""] * len(share)][: len(share)]
+    names = _without_margin(names, share * len(body))
+    if layout.arrangement == "columns":
+        names = _told_apart(names)
     kept = [n for n, name in enumerate(names) if name or share[n]]
     numbered = [names[n] for n in kept] == list(map(str, range(len(kept))))  # As pandas names no columns.
     spelt = [
@@ -80,8 +83,9 @@ def find_table(grid: Grid, part: str, layout: Layout, notes: Notes) -> Table | N
     ]
     if header and (twice := [name for name, count in Counter(spelt).items() if count > 1]):
         raise ValueError(
-            f"{grid.source}, line {header.lines[0]}: two columns are named {twice[0]!r}. Rename one, or give the "
-            "lines of a taller header, as in --header 1-2."
+            f"{grid.source}, line {header.lines[0]}: two columns are named {twice[0]!r}. Rename one, or "
+            "give the lines of a taller header, as in --header 1-2. If they belong to different recordings, "
+            "say --layout columns."
         )
     units = (
         dict(zip(spelt, (header.units[n] if n < len(header.units) else "" for n in kept), strict=True))
@@ -106,6 +110,25 @@ def find_table(grid: Grid, part: str, layout: Layout, notes: Notes) -> Table | N
     )
 
 
+def _without_margin(names: list[str], filled: np.ndarray) -> list[str]:
+    """A few cells to the right of an empty column are a remark, whose first row is no header."""
+    gaps = [n for n in range(filled.argmax(), len(names)) if not (names[n] or filled[n])]
+    few = (filled < LEAST_FRAMES) & (filled < filled.max() / 4)
+    return ["" if gaps and n > gaps[0] and few[n] else name for n, name in enumerate(names)]
+
+
+def _told_apart(names: list[str]) -> list[str]:
+    """Numbers the names that recur: t, x, t, x as two trials, and the replicates WT, WT, KO, KO singly."""
+    counts, seen = Counter(filter(None, names)), Counter[str]()
+    in_groups = [name for name in counts if counts[name] > 1 and names_a_clock(name)]
+    numbered = []
+    for name in names:
+        seen[name] += 1
+        spelt = f"{seen[name]}.{name}" if in_groups else f"{name} {seen[name]}"
+        numbered.append(spelt if counts[name] > 1 else name)
+    return numbered
+
+
 def _find_header(outline: Outline, share: np.ndarray, given: list[int] | None) -> Header | None:
     grid, first = outline.grid, outline.body[0]
     leading = pd.DataFrame([outline.cells(row) for row in outline.body[:_LEADING_ROWS]])
@@ -119,7 +142,11 @@ def _find_header(outline: Outline, share: np.ndarray, given: list[int] | None) -
     counts = 0 in numbers and (
         numbers[0].isna().all() or ((numbers[0] % 1 == 0).all() and numbers[0].is_monotonic_increasing)
     )
-    body = Body(columns, rising, counts and leading[0].is_unique and grid.separator is not None)
+    top = leading.iloc[0].tolist() if grid.separator == " " else []
+    stamps = (n for n in range(1, len(top)) if re.match(TIME, top[n - 1]) and re.match(CLOCK, top[n]))
+    body = Body(
+        columns, rising, next(stamps, None), counts and leading[0].is_unique and grid.separator is not None
+    )
 
     above = (
         np.arange(outline.top, first)
@@ -141,9 +168,16 @@ def _find_header(outline: Outline, share: np.ndarray, given: list[int] | None) -
         names_them = len(names) > 1 and any(map(names_a_clock, names))
         if given or (worded and (names_them or (halves and 2 * len(names) >= body.width))):
             raise ValueError(
-                f"{grid.source}, line {line}: it has {len(names)} names for {len(columns)} columns. Give every column "
-                "a name, or if commas are decimal marks, the --separator. If the line is a title, "
-                "say --header none."
+                f"{grid.source}, line {line}: it has {len(names)} names for {len(columns)} columns. Give "
+                "every column a name, or if commas are decimal marks, the --separator. If the line is a "
+                "title, say --header none."
+            )
+    if header is None and grid.separator == "," and len(columns) == 2 and leading[1].str.isdecimal().all():
+        whole = leading[0].str.fullmatch(r"-?\d+").all()
+        if whole and (leading[0].eq("-0").any() or leading[1].str.match(r"0\d").any()):
+            raise ValueError(
+                f"{grid.source}: is the comma in {','.join(outline.cells(first))!r} a decimal mark? If so, "
+                "say --separator ';'. If not, say --header none."
             )
     return header
 
@@ -160,9 +194,9 @@ def _check_widths(outline: Outline, header: Header | None, share: np.ndarray) ->
     if wrong.any():
         row = int(wrong.argmax())
         raise ValueError(
-            f"{grid.source}, line {grid.lines[body[row]]}: it has {widths[row]} cells, where {width} are expected. "
-            "Give every column a name and every row a cell for it. If the cells are split wrongly, as at decimal "
-            "commas, give the --separator."
+            f"{grid.source}, line {grid.lines[body[row]]}: it has {widths[row]} cells, where {width} are "
+            "expected. Give every column a name and every row a cell for it. If the cells are split wrongly, "
+            "as at decimal commas, give the --separator."
         )
 
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from crl.io.formats.outline import FIGURE
+from crl.io.formats.outline import FIGURE, is_row_of_times
 from crl.io.names import fold
-from crl.io.vocabulary import TRIAL, is_unit, names_a_clock
+from crl.io.vocabulary import TRIAL, Naming, is_unit, names_a_clock, time_naming
 
 _MARK = r"^(#|//|%)+ *"
 
@@ -31,6 +31,7 @@ class Body(NamedTuple):
 
     columns: list[int]  # Those that are mostly filled.
     rising: set[int]  # Those that could be a clock.
+    time_of_day: int | None  # The column that a space parts from its date.
     row_names: bool  # Whether the first could name the rows, for which R writes no cell in the header.
 
     @property
@@ -56,6 +57,9 @@ def align(row: HeaderRow, written: str, separator: str | None, body: Body) -> He
         else:
             splits += others
     found = next((split for split in splits if len(split) == body.width), None)
+    fewer = next((split for split in splits if len(split) == body.width - 1), None)
+    if found is None and fewer and (place := body.time_of_day):
+        found = [*fewer[:place], f"{fewer[place - 1]} (time of day)", *fewer[place:]]
     if found is None and body.row_names and len(cells) == body.width - 1 and not row.comment:
         found = ["", *cells]
     if found is None and separator == " ":
@@ -65,6 +69,12 @@ def align(row: HeaderRow, written: str, separator: str | None, body: Body) -> He
 
 def read_header(rows: Sequence[HeaderRow], body: Body, given: bool) -> Header | None:
     """With `given`, an option has said that all these rows belong to the header."""
+    if len(rows) > 1 and not rows[-1].cell(0) and is_row_of_times(rows[-1].cells):
+        # A plate reader names the labels in one row, and gives the times in the next.
+        upper, lower = rows[-2:]
+        return Header(
+            [cell or upper.cell(n) for n, cell in enumerate(lower.cells)], [], [upper.line, lower.line]
+        )
     wide = [row for row in rows if _spans(row, body)]
     wide = [row for row in wide if not row.comment] or wide
     wide = [row for n, row in enumerate(wide) if n == 0 or not _holds_units(row)] or list(rows[-1:] * given)
@@ -98,9 +108,13 @@ def read_header(rows: Sequence[HeaderRow], body: Body, given: bool) -> Header | 
 def _choose_names(wide: list[HeaderRow], body: Body) -> HeaderRow:
     """The lowest row that names the clock, or else the lowest row of words."""
     near = [wide[-1], *_run_above(wide[-1], wide)]
-    for row in near:
-        if any(names_a_clock(row.cell(n)) for n in body.rising) and (row is near[0] or not _has_figures(row)):
-            return row
+    clocks = [
+        row
+        for row in near
+        if any(names_a_clock(row.cell(n)) for n in body.rising) and (row is near[0] or not _has_figures(row))
+    ]
+    if clocks:  # Descriptions, such as "Time since the start", may stand under the names.
+        return max(clocks, key=lambda row: any(time_naming(row.cell(n)) == Naming.PLAIN for n in body.rising))
     near = [row for row in near if not _has_figures(row)] or near
     whole = [_distinct([row], body) == len(body.columns) for row in near[:2]]
     repeats = len(set(filled := list(filter(None, near[0].cells)))) < len(filled)

@@ -6,6 +6,7 @@ Both give a tree: a dictionary for a struct, a list for a cell or struct array, 
 import math
 import struct
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
@@ -16,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from crl.io.formats.arrays import tables_of_arrays
-from crl.io.formats.base import Format, Found, Head
+from crl.io.formats.base import MOST_UNPACKED, Format, Found, Head
 from crl.io.formats.choosing import joined
 from crl.io.formats.stored import Stored, in_memory, unreadable
 from crl.io.notes import Kind, Notes
@@ -24,6 +25,7 @@ from crl.io.table import check_size
 
 OBJECT = unreadable()  # A table, a string or a date. Their encoding is undocumented, and mat-io knows it.
 _OBJECT_MARK = 0xDD000000  # It starts the reference that is left where an object could not be decoded.
+_COMPRESSED = 15  # The type of a variable that is packed with zlib.
 _FOR_OBJECTS = "MATLAB tables, strings and dates need `pip install mat-io`"
 
 
@@ -33,6 +35,8 @@ def read_mat(path: Path, key: str | None, notes: Notes) -> Iterator[Found]:
     # SciPy calls every object None, and warns of the second one.
     with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):
         check_size(str(path), _declared_numbers(file), 1)
+        if _declared_bytes(file) > MOST_UNPACKED:
+            raise ValueError(f"{path} unpacks to more than 2 GiB. Save it with -v7.3, or save a part of it.")
         loaded = loadmat(file)
     variables = {name: _tree(value) for name, value in loaded.items() if not name.startswith("__")}
     return tables_of_variables(path, variables, key, notes)
@@ -45,6 +49,21 @@ def _declared_numbers(file: Any) -> int:
         return sum(math.prod(shape) for _, shape, kind in whosmat(file) if kind != "sparse")
     except TypeError:  # SciPy cannot list a file with objects, which declare no shape.
         return 0
+
+
+def _declared_bytes(file: Any) -> int:
+    """A cell or a struct declares no shape of what it holds, but each variable begins with its length."""
+    file.seek(126)
+    order, total = {b"IM": "<", b"MI": ">"}.get(file.read(2)), 0
+    while order and len(tag := file.read(8)) == 8:
+        kind, length = struct.unpack(f"{order}II", tag)
+        end = file.tell() + length
+        if kind == _COMPRESSED:
+            tag = zlib.decompressobj().decompress(file.read(min(length, 1024)), 8).ljust(8, b"\0")
+        total += struct.unpack(f"{order}II", tag)[1]
+        file.seek(end)
+    file.seek(0)
+    return total
 
 
 def tables_of_variables(

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from crl.io.cells import MISSING, Cells, as_text, matches
 from crl.io.names import fold
 from crl.io.numbers import NUMBER
+from crl.io.table import LEAST_FRAMES
 from crl.io.times import TIME, series_in
-from crl.io.vocabulary import SUBJECT, TRIAL, names_a_clock
+from crl.io.vocabulary import SUBJECT, TRIAL, Naming, names_a_clock, time_naming
 
 Rows = NDArray[np.intp]
 Mask = NDArray[np.bool_]
@@ -22,10 +24,9 @@ _EMPTY, _ABSENT, _FIGURE, _WORD = range(4)
 _COMMENT = r"^(#|//|%|[-=_*]{4})"
 _SUMMARY = (
     r"(?i)^((grand |sub)?totals?|sum(me)?|mean|average|avg|median|sd|sem|std|stdev|gesamt|mittelwert|moyenne"
-    r"|min(imum)?|max(imum)?|count)([ .:(]|$)"
+    r"|min(imum)?|max(imum)?|count|var(iance)?|skew(ness)?|kurtosis|range|peak|rms|cv|standard \w+)([ .:(]|$)"
 )
-_SURVEYED_ROWS = 10_000
-_LEAST_ROWS = 6  # Fewer make no recording.
+_SURVEYED_ROWS, _SURVEYED_NUMBERS = 10_000, 200
 
 
 class Grid(NamedTuple):
@@ -39,10 +40,16 @@ class Grid(NamedTuple):
     spaced: Sequence[str] = ()  # The first lines as written, where white space separates the cells.
 
 
+def is_row_of_times(cells: Sequence[str]) -> bool:
+    """Such as "Time [s]", 0, 60, 120, 180, with at most empty cells before it."""
+    label, *rest = list(filter(None, cells)) or [""]
+    return len(rest) >= 4 and time_naming(label) == Naming.PLAIN and series_in(rest) is not None
+
+
 class Outline:
     """Sorts the rows by which of their cells hold figures, and which words.
 
-    `below` is the last line of the header, if an option gives it. With `headless`, one says that there is none.
+    `below` is the last line of the header, if an option gives it. `headless` says that there is none.
     """
 
     def __init__(self, grid: Grid, below: int | None, headless: bool) -> None:
@@ -59,6 +66,9 @@ class Outline:
         self.comment = matches(self.texts[0], _COMMENT) & ~matches(
             self.texts[0], "(?i)^#(n/a|nv|.*[!?]|##+)$"
         )
+        if grid.separator != " " and len(self.texts) > 1:  # A column of row numbers may be named #.
+            full = grid.widths == np.median(grid.widths)
+            self.comment &= ~(full & matches(self.texts[0], "^#$") & (self._count(_FIGURE, every) == 0))
         self.weights = self._weights(below)
         self.body: Rows = np.zeros(0, np.intp)
         self.top = 0  # No row above this one can belong to the header.
@@ -89,7 +99,7 @@ class Outline:
         weights[self.comment & matches(self.texts[0], r"^(#|//|%)+( |$)")] *= 1e-4
         if below is not None:
             weights[self.grid.lines <= below] = 0
-            weights[np.flatnonzero(weights >= 0.01)[_LEAST_ROWS:]] *= 1e-9  # A larger table may follow.
+            weights[np.flatnonzero(weights >= 0.01)[LEAST_FRAMES:]] *= 1e-9  # A larger table may follow.
         return weights
 
     def _repeats(self, column: int, rows: Rows) -> np.ndarray:
@@ -169,7 +179,9 @@ class Outline:
         self.top = int(np.flatnonzero(fits[: rows[0]]).max(initial=-1)) + 1
         if below is None and not headless:
             under_a_header = headings[0] >= 0 and self.filled[headings[0]] >= self.usual - 1
-            while len(rows) > 1 and not under_a_header and self._is_above(rows[0], rows[1]):
+            if len(rows) > 1 and under_a_header and is_row_of_times(self.cells(rows[0])):
+                rows = rows[1:]
+            while len(rows) > 1 and not under_a_header and self._is_above(rows[0], rows[1:]):
                 rows = rows[1:]
         while len(rows) > 1 and self._is_footer(rows[-1], rows):
             rows = rows[:-1]
@@ -207,13 +219,14 @@ class Outline:
             large = self.weights[own].sum() > 0.25 * self.weights[sizes[main]].sum()
             if (
                 key != main
-                and max(len(block) for block, _ in tables[key]) >= _LEAST_ROWS
+                and max(len(block) for block, _ in tables[key]) >= LEAST_FRAMES
                 and (alike or large)
             ):
                 first, second = sorted(self.grid.lines[each[0]] for each in (own, sizes[main]))
                 raise ValueError(
-                    f"{self.grid.source} holds two tables with different headers, whose numbers begin in the lines "
-                    f"{first} and {second}. Choose one by its header's line, as in --header {second - 1}."
+                    f"{self.grid.source} holds two tables with different headers, whose numbers begin in the "
+                    f"lines {first} and {second}. Choose one by its header's line, as in --header "
+                    f"{second - 1}."
                 )
         return [block for block, _ in tables[main]], [row for _, row in tables[main]]
 
@@ -226,13 +239,16 @@ class Outline:
             and any(re.search(r"\d\W+\d|\d$", cell) for cell in words[-1:])
         )
 
-    def _is_above(self, row: int, following: int) -> bool:
+    def _is_above(self, row: int, below: Rows) -> bool:
         """A lone number, or a header whose names are numbers: times, channels, or pandas' 0, 1, 2."""
-        cells, kinds = self.cells(row), self.kinds[row]
+        cells, kinds, following = self.cells(row), self.kinds[row], below[0]
         if self.filled[row] < 0.6 * self.usual and self.grid.widths[row] < self.grid.widths[following]:
             return True
         figures = [cell for cell, kind in zip(cells, kinds, strict=True) if kind == _FIGURE]
-        if len(figures) > 1 and figures == list(map(str, range(len(figures)))) and kinds[self.lead] != _WORD:
+        numbered = len(figures) > 1 and figures == list(map(str, range(len(figures))))
+        if len(figures) == self.filled[row] > 1 and all(map(str.isdecimal, figures)):
+            self._check_first_row(row, below[:_SURVEYED_NUMBERS], numbered)
+        if numbered and kinds[self.lead] != _WORD:
             return True
         label = cells[self.lead]
         if kinds[self.lead] == _FIGURE or label == self.cells(following)[self.lead]:
@@ -242,12 +258,36 @@ class Outline:
         known = names_a_clock(label) or TRIAL.fullmatch(fold(label)) or SUBJECT.fullmatch(fold(label))
         return len(figures) >= (2 if known else 4) and series_in(figures) is not None
 
+    def _check_first_row(self, row: int, below: Rows, numbered: bool) -> None:
+        """0 and 1 may begin a sine and a cosine, and 101 and 205 may name two channels."""
+        columns = np.flatnonzero(self.kinds[row] == _FIGURE)
+        cells = pd.DataFrame({n: self.texts[n].take(np.append(row, below)).to_pylist() for n in columns})
+        numbers = cells.apply(pd.to_numeric, errors="coerce").to_numpy(float)
+        if len(below) < LEAST_FRAMES or not np.isfinite(numbers).all():
+            return
+        steps, spans = np.abs(np.diff(numbers, axis=0)), np.ptp(numbers[1:], axis=0)
+        whole, largest = not (numbers % 1).any(), steps[1:].max(0)
+        if numbered:
+            by_pandas = self.kinds[row, 0] == _EMPTY or cells.stack().str.endswith(".0").any()
+            leads_in = (steps[0] <= 1.5 * largest).all() and (whole or (largest < spans / 3).all())
+            unclear = len(columns) == 2 and leads_in and not by_pandas
+        else:
+            unclear = not whole and (numbers[0] > 0).all() and (steps[0] > 5 * spans).all() and spans.all()
+        if unclear:
+            line = self.grid.lines[row]
+            raise ValueError(
+                f"{self.grid.source}, line {line}: do these numbers name the columns? If so, say --header "
+                f"{line}. If they are measurements, say --header none."
+            )
+
     def _is_footer(self, row: int, rows: Rows) -> bool:
         if self.filled[row] == 1 == self.grid.widths[row] < self.usual:
             return True
         for column in np.flatnonzero(self.kinds[row] == _WORD).tolist():
             cell = self.texts[column][row].as_py()
-            apart = re.match(_SUMMARY, cell) or (column == self.lead and self.filled[row] < self.usual - 1)
+            short = self.filled[row] < self.usual - 1 or self.grid.widths[row] < self.usual
+            # A row of many numbers may be a recording that ends early.
+            apart = re.match(_SUMMARY, cell) or (column == self.lead and short and self.figures[row] < 4)
             if apart and self._repeats(column, rows[-1000:])[-1] == 1:
                 return True
         return False

@@ -33,7 +33,8 @@ def describe(
     """`joints` are relative to the root, nearest first. `rest` holds them with every angle at zero."""
     if up is not None:
         check_choice("up", up, ("y", "z"))
-    if up == "z" or (up is None and _z_is_up(joints, rest, root)):
+    up = up or ("z" if _z_is_up(joints, rest, root) else "y")
+    if up == "z":
         joints = {name: position @ _Z_TO_Y.T for name, position in joints.items()}
         orientation = _Z_TO_Y @ orientation
     positions = np.stack(list(joints.values()), 1)
@@ -41,7 +42,7 @@ def describe(
     heading = np.arctan2(-across[:, 2], across[:, 0])
     facing = positions @ Rotation.from_euler("y", heading[:, None]).as_matrix()
     columns = tuple(f"{name}.{axis}" for name in joints for axis in ("left", "up", "forward"))
-    return Recording(facing.reshape(len(root), -1), columns, rate, root)
+    return Recording(facing.reshape(len(root), -1), columns, rate, root, up)
 
 
 def _z_is_up(joints: Joints, rest: Joints, root: Floats) -> bool:

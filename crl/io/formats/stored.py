@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 # What stands beside a recording and describes it, in lower case.
-TIME, INPUTS, NAMES = ("time", "times", "t"), ("inputs",), ("columns", "names", "column_names")
+STAMPS = ("timestamps", "timestamp", "tout")  # These may be the times of events, and so of any length.
+TIME, INPUTS, NAMES = ("time", "times", "t", *STAMPS), ("inputs",), ("columns", "names", "column_names")
 RATE = ("rate", "fs", "sampling_rate", "sample_rate", "samplerate", "srate", "fsample", "fps")
 COMPANIONS = (*TIME, *INPUTS, *NAMES, *RATE)
 

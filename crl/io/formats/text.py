@@ -49,7 +49,8 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} is not a file. Name one recording.")
     if path.stat().st_size > _LARGEST_FILE:
         raise ValueError(f"{path} is larger than 512 MiB. Split it, or save it as Parquet or HDF5.")
-    text = decode(path.read_bytes()).rstrip(PADDING)
+    # Files that were joined end to end each bring their byte-order mark.
+    text = decode(path.read_bytes()).rstrip(PADDING).replace("\n\ufeff", "\n")
     if "\0" in text:
         raise ValueError(f"{path} is not a text file. If it is an archive, unpack it first.")
     return text

@@ -142,7 +142,8 @@ SAME = {
     "Campbell": '"TOA5","Site","CR1000","1234","Std.32","CPU:a.CR1","5","T1"\n"TIMESTAMP","RECORD","x","y"\n'
     '"TS","RN","Volts","Deg C"\n"","","Smp","Avg"\n'
     + rows([f'"2024-03-05 10:00:{n / 10:04.1f}"'.replace(".0", "") for n in N], N, X, Y),
-    "LabVIEW": "LabVIEW Measurement\t\nSeparator\tTab\nDate\t2024/03/05\n***End_of_Header***\t\n\t\nChannels\t2\t\t\n"
+    "LabVIEW": "LabVIEW Measurement\t\nSeparator\tTab\nDate\t2024/03/05\n***End_of_Header***\t\n\t\n"
+    "Channels\t2\t\t\n"
     "Samples\t40\t40\t\nX0\t0.0E+0\t0.0E+0\t\nDelta_X\t0.1\t0.1\t\n***End_of_Header***\t\t\t\n"
     "Time\tx\ty\tComment\n" + TABBED,
     "a sheet with a title": [
