@@ -42,6 +42,7 @@ nav:
       - tutorial-parameters.md
       - tutorial-mixing.md
       - recordings.md
+      - formats.md
       - parameters.md
       - mechanisms.md
   - Sparse attention:

@@ -21,7 +21,7 @@ _NOT_FINITE = r"[-+]?(nan(\(\w*\))?|inf(inity)?|∞|1[.,]#(inf|ind|qnan|snan)0*)
 _OVERLOAD = r"[-+]?((over|under) ?(flow|load|range)|out of range|ovrflw|ovld|ovr|over|o\.?l)"
 _SPREADSHEET = r"#(n/a|nv|(div/0|value|wert|valeur|num|zahl|nombre|ref|bezug|null)!|name\?|##+)"
 MISSING = f"(?i)^({_ABSENT}|{_NOT_FINITE}|{_OVERLOAD}|{_SPREADSHEET})$"
-_LONG_RUN = 1000
+_LONG_RUN, _FEW = 1000, 16
 _REAL = ("floating", "integer", "mixed-integer-float", "decimal", "boolean")
 
 
@@ -34,6 +34,8 @@ def is_text(cells: Cells) -> bool:
 
 
 def matches(text: Text, pattern: str) -> NDArray[np.bool_]:
+    if len(text) <= _FEW:  # Arrow compiles the pattern anew at every call.
+        return np.array([re.search(pattern, cell, re.ASCII) is not None for cell in text.to_pylist()], bool)
     return np.asarray(pc.match_substring_regex(text, pattern))
 
 

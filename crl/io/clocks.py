@@ -99,6 +99,8 @@ class ClockFinder:
         return Clock(roles, times, chosen is not None, dated)
 
     def _leading(self, column: int) -> Floats:
+        if holds_times(self.table.columns[column]):
+            return np.full(len(self.rows), np.nan)
         with suppress(ValueError):
             if (numbers := read_numbers(self.table, column, self.layout)) is not None:
                 return numbers[self.rows]

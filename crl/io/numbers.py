@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 
 from crl.io.cells import MISSING, Text, is_text, matches
 from crl.io.plan import Layout
-from crl.io.table import Table
+from crl.io.table import SURVEYED_ROWS, Table
 from crl.validation import Floats
 
-_LARGEST, _OVERLOAD, _SURVEYED_ROWS = 1e100, 1e300, 10_000
+_LARGEST, _OVERLOAD = 1e100, 1e300
 _SPACE, _EXPONENT = "[ \u00a0\u202f\u2009'’]", r"(?:[eE][-+]?\d+|[dD][-+]\d+)?"
 _DIGITS = rf"(?:\d{{1,3}}(?:{_SPACE}\d{{3}})+(?:[.,]\d*)?|\d[\d.,]*|[.,]\d+){_EXPONENT}"
 _LETTERS = r"[^\d\s.,:;_/()+|=\-][^\d\s,;:|]{0,6}"
@@ -119,7 +119,7 @@ def _decimal_mark(table: Table, column: int, digits: Text, layout: Layout) -> st
         return None
     shown = _marks_in(digits)
     for other in filter(is_text, table.columns):
-        shown = shown or _marks_in(_digits(pc.extract_regex(other[:_SURVEYED_ROWS], NUMBER)))
+        shown = shown or _marks_in(_digits(pc.extract_regex(other[:SURVEYED_ROWS], NUMBER)))
     if len(shown) == 1:
         return shown.pop()
     row = int(unclear.argmax())

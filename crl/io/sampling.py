@@ -15,6 +15,7 @@ from crl.validation import Floats
 
 SAME_RATE = 0.01
 _FILLED_SHARE, _FILLED_STEPS, _SAMPLED_ROWS = 0.05, (3, 12), 20_000
+_POWERS = 10.0 ** np.arange(7)
 
 
 class Piece(NamedTuple):
@@ -51,7 +52,9 @@ def regularise(piece: Piece, notes: Notes, wanted_rate: float | None) -> Iterato
     # A gap within one of the model's steps gives it no frame that was not recorded.
     longest = max((_fillable_steps(values) + 1.5) * usual, 1.5 / (wanted_rate or np.inf))
     covered, joined = np.ones(len(times), bool), steps <= longest
-    knowns = {n: np.flatnonzero(~np.isnan(values[:, n])) for n in np.flatnonzero(gaps).tolist()}
+    knowns = {
+        n: np.flatnonzero(~np.isnan(values[:, n])).astype(np.int32) for n in np.flatnonzero(gaps).tolist()
+    }
     for known in knowns.values():
         # The stretch between each two known cells is short or long as a whole.
         short = np.concatenate([[False], np.diff(times[known]) <= longest, [False]])
@@ -99,7 +102,9 @@ def _last_digit(times: Floats) -> float:
     """The unit to which the times were rounded, or 0."""
     since = times[:1000] - np.floor(times[0])
     slack = 1e-9 + 4 * np.spacing(abs(times[0]))
-    return next((10.0**-n for n in range(7) if np.allclose(since.round(n), since, 0, slack)), 0.0)
+    scaled = since * _POWERS[:, None]
+    fits = np.abs(scaled.round() - scaled).max(1) <= slack * _POWERS
+    return float(1 / _POWERS[fits.argmax()]) if fits.any() else 0.0
 
 
 def _rounding(times: Floats, step: float) -> float:
@@ -116,6 +121,8 @@ def _rounding(times: Floats, step: float) -> float:
 
 def _are_rounded(times: Floats, steps: Floats) -> bool:
     """Whether these are even times, written with too few digits. One or two longer steps are gaps."""
+    if np.ptp(steps) <= 1e-6 * steps[0]:
+        return False
     unit = _rounding(times, float(np.median(steps)))
     longer = np.count_nonzero(steps > steps.min() + unit / 2)
     if not unit or not 3 <= longer <= len(steps) - 3:
@@ -202,7 +209,13 @@ def _interpolate(places: np.ndarray, values: Floats, grid: np.ndarray) -> Floats
     """Straight lines would flatten the accelerations, and a spline would overshoot."""
     from scipy.interpolate import PchipInterpolator
 
-    return PchipInterpolator(places, values)(grid)
+    result = np.empty((len(grid), *values.shape[1:]))
+    for start in range(0, len(grid), _SAMPLED_ROWS):  # The curve between two points depends on four.
+        part = slice(start, start + _SAMPLED_ROWS)
+        first, last = np.searchsorted(places, grid[part][[0, -1]])
+        near = slice(max(0, first - 3), last + 3)
+        result[part] = PchipInterpolator(places[near], values[near])(grid[part])
+    return result
 
 
 def round_rate(rate: float) -> float:

@@ -13,6 +13,7 @@ from crl.io.names import fold, listed
 from crl.io.plan import Shape
 
 MOST_COLUMNS, MOST_NUMBERS = 4096, 200_000_000
+SURVEYED_ROWS = 10_000
 LEAST_FRAMES = 6  # The longest lag that a fit may choose, and two steps.
 
 
@@ -49,9 +50,15 @@ class Table:
     def rows(self) -> int:
         return len(self.columns[0]) if self.columns else 0
 
-    def discard_cells(self) -> None:
-        """Frees them once they are numbers, although the format that yielded the table still holds it."""
-        object.__setattr__(self, "columns", ())
+    def discard_cells(self, column: int | None = None) -> None:
+        """Frees them once they are numbers, although the format that yielded the table still holds it.
+
+        Of one column, the first cells stay, which show the others the decimal mark.
+        """
+        kept = [] if column is None else list(self.columns)
+        if column is not None:
+            kept[column] = kept[column][:SURVEYED_ROWS]
+        object.__setattr__(self, "columns", kept)
         release_memory(self.rows)
 
     def error(self, row: int, problem: str) -> ValueError:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crl.io.cells import take
+from crl.io.cells import is_text, release_memory, take
 from crl.io.dropouts import find_placeholders
 from crl.io.keys import Keys
 from crl.io.notes import Kind, Notes
@@ -26,10 +26,11 @@ class Trial(NamedTuple):
 
 def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iterator[Trial]:
     names, clock, (codes, labels) = (*layout.columns, *layout.inputs), keys.clock, keys.trials
-    values = np.empty((table.rows, len(names)))
-    for n, name in enumerate(names):
-        values[:, n] = _measurements(table, name, layout, notes)
+    columns = [_measurements(table, name, layout, notes) for name in names]
     table.discard_cells()
+    values = np.stack(columns, 1)
+    del columns
+    release_memory(table.rows)
     lost = np.zeros(table.rows * (layout.empty_rows == "missing"))
     for row, between in table.breaks.items() if len(lost) else ():
         lost[row] = between.empty_rows
@@ -63,6 +64,8 @@ def _measurements(table: Table, name: str, layout: Layout, notes: Notes) -> Floa
     if (marked := find_placeholders(numbers, layout.missing)).any():
         notes.add(Kind.PLACEHOLDERS, table.source, marked.sum(), column=name, value=float(numbers[marked][0]))
         numbers[marked] = np.nan
+    if is_text(table.columns[column]):
+        table.discard_cells(column)
     return numbers
 
 

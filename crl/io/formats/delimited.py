@@ -2,6 +2,7 @@
 
 import io
 import re
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -123,10 +124,10 @@ def _tidy(content: bytes, separator: str) -> bytes:
 
 def _columns(source: str, content: bytes, separator: str, width: int) -> tuple[list[Text], np.ndarray]:
     """Arrow splits rows of one length. The others are set aside, split by their lengths, and merged in."""
-    others: dict[int, tuple[list[int], io.BytesIO]] = {}
+    others: dict[int, tuple[array[int], io.BytesIO]] = {}
 
     def set_aside(row: csv.InvalidRow) -> str:
-        places, text = others.setdefault(row.actual_columns, ([], io.BytesIO()))
+        places, text = others.setdefault(row.actual_columns, (array("i"), io.BytesIO()))
         places.append(row.number - 1)
         text.write(row.text.encode() + b"\n")
         return "skip"
@@ -134,9 +135,10 @@ def _columns(source: str, content: bytes, separator: str, width: int) -> tuple[l
     def split(text: bytes, count: int) -> list[Text]:
         check_size(source, 0, count)
         names = list(map(str, range(count)))
+        block = max(_BLOCK_BYTES, count << 13)  # Each block costs each column a few pages of memory.
         return csv.read_csv(
             pa.BufferReader(text),
-            csv.ReadOptions(column_names=names, use_threads=False, block_size=_BLOCK_BYTES),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=block),
             csv.ParseOptions(
                 delimiter=separator,
                 newlines_in_values=True,
@@ -147,7 +149,9 @@ def _columns(source: str, content: bytes, separator: str, width: int) -> tuple[l
         ).columns
 
     groups = [split(content, width)]
-    groups += [split(text.getvalue(), count) for count, (_, text) in list(others.items())]
+    for count, (_, text) in list(others.items()):
+        with text:
+            groups.append(split(text.getvalue(), count))
     widths = np.full(sum(len(group[0]) for group in groups), width, np.int32)
     for count, (places, _) in others.items():
         widths[places] = count
@@ -165,6 +169,7 @@ def _columns(source: str, content: bytes, separator: str, width: int) -> tuple[l
             group.pop(0) if group else pa.repeat("", size) for group, size in zip(groups, sizes, strict=True)
         )
         columns.append(take(concatenate(parts), order))
+        release_memory(len(order))
     return columns, widths
 
 

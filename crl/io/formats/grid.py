@@ -129,6 +129,11 @@ def _told_apart(names: list[str]) -> list[str]:
     return numbered
 
 
+def _names_differ(cells: list[str]) -> bool:
+    """Names that recur need the rows above them, although one of those may hold numbers that identify."""
+    return len(set(names := list(filter(None, cells)))) == len(names) or not any(map(names_a_clock, names))
+
+
 def _find_header(outline: Outline, share: np.ndarray, given: list[int] | None) -> Header | None:
     grid, first = outline.grid, outline.body[0]
     leading = pd.DataFrame([outline.cells(row) for row in outline.body[:_LEADING_ROWS]])
@@ -149,7 +154,7 @@ def _find_header(outline: Outline, share: np.ndarray, given: list[int] | None) -
     )
 
     above = (
-        np.arange(outline.top, first)
+        np.arange(outline.top if _names_differ(outline.cells(first - 1)) else 0, first)
         if given is None
         else np.flatnonzero((grid.lines >= given[0]) & (grid.lines <= given[-1]))
     )

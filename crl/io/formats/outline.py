@@ -20,6 +20,7 @@ Rows = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 FIGURE = f"{NUMBER}|{TIME}"  # A number or a time.
+_PLAIN = r"^-?\d+([.,]\d+)?([eE][-+]?\d+)?$"  # Most figures, for a fraction of the time.
 _EMPTY, _ABSENT, _FIGURE, _WORD = range(4)
 _COMMENT = r"^(#|//|%|[-=_*]{4})"
 _SUMMARY = (
@@ -56,10 +57,12 @@ class Outline:
         self.grid, self.texts = grid, [as_text(column) for column in grid.columns]
         self.kinds = np.zeros((len(grid.lines), len(self.texts)), np.int8, order="F")
         for n, text in enumerate(self.texts):
-            self.kinds[:, n] = np.where(matches(text, FIGURE), np.int8(_FIGURE), np.int8(_WORD))
+            self.kinds[:, n] = np.where(matches(text, _PLAIN), np.int8(_FIGURE), np.int8(_WORD))
             rest = np.flatnonzero(self.kinds[:, n] == _WORD)
-            cells = text.take(rest)
-            self.kinds[rest[matches(cells, MISSING)], n] = _ABSENT
+            cells = text if len(rest) == len(text) else text.take(rest)
+            figures = matches(cells, FIGURE)
+            self.kinds[rest[figures], n] = _FIGURE
+            self.kinds[rest[matches(cells, MISSING) & ~figures], n] = _ABSENT
             self.kinds[rest[~matches(cells, ".")], n] = _EMPTY
         every = range(len(self.texts))
         self.filled = len(every) - self._count(_EMPTY, every)

@@ -341,3 +341,21 @@ def test_out_of_memory_is_no_damage(error, hdf5, monkeypatch):
     monkeypatch.setattr("crl.io.formats.hdf5._read", Mock(side_effect=error))
     with pytest.raises(MemoryError, match=r"Out of memory while reading .*a\.h5"):
         read(hdf5({"x": X}))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_what_cells_hold_is_sized_before_it_is_unpacked(packed, tmp_path, monkeypatch):
+    cells = np.empty(2, object)
+    cells[:] = [{"data": X[0]}, {"data": X[1]}]
+    scipy.io.savemat(path := tmp_path / "a.mat", {"gain": 2, "trials": cells}, do_compression=packed)
+    np.testing.assert_array_equal(read(path).X, X[:2])
+    monkeypatch.setattr(mat, "MOST_UNPACKED", X[:2].nbytes)
+    monkeypatch.setattr(scipy.io, "loadmat", Mock(side_effect=AssertionError))
+    with pytest.raises(ValueError, match="unpacks to more than"):
+        read(path)
+
+
+def test_timestamps_are_the_time_if_there_is_one_for_each_frame(hdf5):
+    assert read(hdf5({"data": X[0], "timestamps": TIME})).rate == 10
+    data = read(hdf5({"data": X[0], "timestamps": TIME[:3]}))
+    assert (data.rate, data.notes) == (None, ["Left out arrays: timestamps"])

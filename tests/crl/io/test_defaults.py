@@ -72,11 +72,19 @@ def test_the_rate_does_not_depend_on_the_units():
     assert read(frame.assign(fast=1e-11 * frame["fast"])).rate == read(frame).rate > 20
 
 
-def test_a_faint_irregular_column_may_be_rounding_errors():
-    frame = WAVE.assign(y=X**2, z=1e-16 * np.random.default_rng(0).normal(size=40))
-    with pytest.raises(ValueError, match=r"changes in z .* --columns"):
-        read(frame)
-    np.testing.assert_array_equal(read(frame, columns="*").X[0][:, 2], frame["z"])
+NOISE = np.random.default_rng(0).normal(size=40)
+
+
+def test_rounding_errors_are_left_out_unless_they_are_asked_for_or_have_a_unit():
+    frame = WAVE.assign(y=X**2, z=1e-16 * NOISE)
+    assert ("z", "ignored", "rounding") in read(frame).plan.columns
+    for data in (read(frame, columns="*"), read(frame.rename(columns={"z": "z (J)"}))):
+        np.testing.assert_array_equal(data.X[0][:, 2], frame["z"])
+
+
+@pytest.mark.parametrize("field", [3e-13 * NOISE, 1e-20 * np.sin(15 * TIME), 1e-20 * (X + 0.3 * NOISE)])
+def test_a_fast_or_noisy_signal_in_small_units_is_kept(field):
+    np.testing.assert_array_equal(read(WAVE.assign(y=X**2, z=field)).X[0][:, 2], field)
 
 
 def test_the_files_of_a_folder_are_known_by_their_content(tmp_path):
@@ -213,3 +221,46 @@ def test_a_clock_of_text_may_have_empty_cells():
     frame = stopwatch(40).astype({"time": "string"})
     frame.loc[0, "time"] = pd.NA
     np.testing.assert_array_equal(read(frame, clock="mm:ss").X[0][:, 0], X[1:])
+
+
+@pytest.mark.parametrize(("name", "order"), [("cage", ["cage", "trial"]), ("mouse", ["time", "trial"])])
+def test_a_time_that_starts_again_tells_the_animals_apart(name, order):
+    frame = animals(name, [7, 8, 9]).rename(columns={"row": "time"}).sort_values(order, kind="stable")
+    data = read(frame)
+    assert sorted(data.groups) == [f"table:{animal}:{trial}" for animal in (7, 8, 9) for trial in (1, 2)]
+    np.testing.assert_array_equal(data.X[data.groups.index("table:9:2")][:, 0], X + 2)
+    assert read(frame, like=data).groups == data.groups
+
+
+def test_the_phases_of_an_untimed_trial_do_not_split_it():
+    frame = pd.DataFrame(
+        {"trial": np.repeat([1, 2], 40), "phase": ["rest"] * 20 + ["go"] * 60, "x": [*X, *X]}
+    )
+    np.testing.assert_array_equal(read(frame).X, [X[:, None]] * 2)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        WAVE.assign(**{"dwell time": 80 - COOLING**2 / 80}),
+        pd.DataFrame({"x": np.arange(40), "y": X, "time": TIME}),
+        pd.DataFrame({"T (K)": 300 + TIME, "x": X}),
+        pd.DataFrame({"step": 1 * (TIME > 2), "x": X}),
+    ],
+)
+def test_a_rising_measurement_is_neither_a_clock_nor_a_counter(frame):
+    values = frame.drop(columns="time", errors="ignore")
+    data = read(frame)
+    np.testing.assert_array_equal(data.X[0], values[list(data.columns)])
+    assert len(data.columns) == 2
+
+
+def test_a_ramp_named_t_may_be_a_temperature():
+    with pytest.raises(ValueError, match="is 'T' the time"):
+        read(pd.DataFrame({"T": 300 + TIME, "x": X}))
+
+
+def test_the_day_of_a_trial_is_a_label():
+    data = read(pd.concat([pd.DataFrame({"date": f"2024-03-1{n}", "trial": n, "x": X}) for n in (3, 4)]))
+    np.testing.assert_array_equal(data.X, [X[:, None]] * 2)
+    assert data.labels["date"].tolist() == ["2024-03-13", "2024-03-14"]

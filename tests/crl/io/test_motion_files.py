@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
+from typer.testing import CliRunner
 
+from crl.cli import app
 from crl.io import read, read_amc, read_bvh
 from tests.crl.io.samples import AMC, ASF, BVH, POSES
 
@@ -107,6 +109,18 @@ def test_text_before_the_hierarchy(start, tmp_path):
     path.write_text(start + path.read_text())
     assert read(path).columns == expected.columns
     np.testing.assert_array_equal(read(path).X, expected.X)
+
+
+def test_the_plan_holds_the_vertical_axis_and_an_option_overrides_it(amc, tmp_path):
+    path = body(tmp_path / "z.bvh", "z")
+    assert "The vertical axis is z." in read(path).explain()
+    forced, expected = read(path, up="y"), read_bvh(path, up="y")
+    places = [expected.columns.index(name) for name in forced.columns]
+    np.testing.assert_array_equal(forced.X[0], expected.values[:, places])
+    np.testing.assert_array_equal(read(path, like=forced).X, forced.X)
+    amc(motion="".join(f"{n}\nroot 0 9 0 0 0 0\nlleg {n % 3}1 {n % 2}1\n" for n in range(1, 21)))
+    printed = CliRunner().invoke(app, ["inspect", str(tmp_path / "1_01.amc"), "--up", "z"]).output
+    assert "The vertical axis is z." in printed
 
 
 def test_up_is_checked(tmp_path):

@@ -1,6 +1,7 @@
 """The plan says what became of every column, counts what was left out, and carries over to other files."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,12 @@ from typer.testing import CliRunner
 from crl.cli import app
 from crl.io import formats, read
 from crl.io.formats.base import Format
+from crl.io.plan import Layout
+from crl.io.reading import read_dataset
 from crl.io.table import Table
 from crl.runs import settings
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 TIME = np.arange(20) / 4
 DROPS = pd.DataFrame(
     {"drop": np.repeat([1, 2], 20), "time": np.tile(TIME, 2), "x": np.sin(3 * np.arange(40.0))}
@@ -128,7 +132,7 @@ def test_units_are_planned_saved_and_held_against_other_files(tmp_path):
         lines = DROPS[:20].to_csv(index=False).replace("\n", f"\n,ms,{unit}\n", 1)
         (tmp_path / unit).write_text("Rig 2\n" + lines)
     data = read(tmp_path / "mm")
-    assert (data.plan.units, data.plan.shapes) == ({"time": "ms", "x": "mm"}, (("2-3", ",", "long"),))
+    assert (data.plan.units, data.plan.shapes) == ({"time": "ms", "x": "mm"}, (("2-3", ",", "long", None),))
     assert all(
         words in data.explain() for words in ("x [mm]", "header is in lines 2-3", "Of 23 rows, 20 reach")
     )
@@ -180,3 +184,14 @@ def test_one_sheet_of_a_workbook(tmp_path):
         read(path)
     data = read(path, sheet="drops")
     assert (data.groups, data.plan.counts["unused_sheets"]) == (["a:Drops:1", "a:Drops:2"], 1)
+
+
+def test_a_released_run_with_a_rate_of_its_own_serves_the_files_that_it_was_fitted_to(tmp_path):
+    fields = json.loads((SAMPLES / "version-1" / "parameters" / "run.json").read_text())
+    fields["layout"]["rate"] = 8
+    (path := tmp_path / "run.json").write_text(json.dumps(fields))
+    with pytest.raises(ValueError, match="would be invented"):
+        read_dataset(DROPS, Layout(), settings.read(path).plan)
+    path.write_text(json.dumps({**fields, "command": fields["command"] + " --rate 8.0"}))
+    data = read_dataset(DROPS, Layout(), settings.read(path).plan)
+    np.testing.assert_allclose(data.X[0][::2, 0], DROPS["x"][:20], atol=1e-12)

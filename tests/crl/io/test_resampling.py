@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.interpolate import PchipInterpolator
 
 from crl.io import read
 
@@ -75,7 +76,9 @@ def test_a_late_sample_is_recorded_and_counted():
     assert (even.plan.counts["short_pieces"], even.plan.rows_used) == (1, 8)
 
 
-@pytest.mark.parametrize(("start", "turn"), [(-np.pi, 2 * np.pi), (0, 2 * np.pi), (-180, 360), (0, 360)])
+@pytest.mark.parametrize(
+    ("start", "turn"), [(-np.pi, 2 * np.pi), (0, 2 * np.pi), (-180, 360), (0, 360), (0, 180)]
+)
 @pytest.mark.parametrize("rate", [None, 10, 13, 100])
 def test_an_angle_is_averaged_around_its_circle(start, turn, rate):
     frame = pd.DataFrame({"time": TIME, "angle": (0.47 * turn * TIME) % turn + start})
@@ -84,6 +87,14 @@ def test_an_angle_is_averaged_around_its_circle(start, turn, rate):
     off = (angle - start - 0.47 * turn * data.times[0] + turn / 2) % turn - turn / 2
     assert np.abs(off).max() < 1e-3 * turn
     assert start <= angle.min() < angle.max() <= start + turn
+
+
+def test_a_long_recording_is_interpolated_as_a_whole():
+    time = np.arange(45_000) + np.random.default_rng(0).uniform(-0.2, 0.2, 45_000)
+    time[[0, -1]] = 0, 44_999
+    data = read(pd.DataFrame({"time": time, "x": np.sin(time)}))
+    grid = np.linspace(time[0], time[-1], len(data.X[0]))
+    np.testing.assert_allclose(data.X[0][:, 0], PchipInterpolator(time, np.sin(time))(grid), atol=1e-6)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")

@@ -146,6 +146,20 @@ SAME = {
     "Channels\t2\t\t\n"
     "Samples\t40\t40\t\nX0\t0.0E+0\t0.0E+0\t\nDelta_X\t0.1\t0.1\t\n***End_of_Header***\t\t\t\n"
     "Time\tx\ty\tComment\n" + TABBED,
+    "descriptions": "time,x,y\nTime since the start,Across,Along\n" + BODY,
+    "a remark after a row": f"time,x,y\n{FIRST[:-1]} # a bump\n{SECOND}",
+    "two files joined": f"\ufefftime,x,y\n{FIRST}\ufefftime,x,y\n{SECOND}",
+    "a counter # and events": '"#","time","x","y","event"\n' + rows(N + 1, TIME, X, Y, ["on", *[""] * 39]),
+    "a counter of packets": "time,x,y,PacketCounter\n" + rows(TIME, X, Y, N + 517),
+    "a clock t_sim": "x,y,t_sim\n" + rows(X, Y, TIME),
+    "tens of milliseconds": "Time (10 ms),x,y\n" + rows(10 * N, X, Y),
+    "a rounded second clock": "time_min,time_s,x,y\n" + rows((TIME / 60).round(3), TIME, X, Y),
+    "a space within the stamp": "stamp x y\n" + rows(spelt(TIME, "2024-03-05 10:00:{:04.1f}"), X, Y, sep=" "),
+    "a sheet with a remark": [
+        ["time", "x", "y", None, "mass", 2.5],
+        [*CELLS[0], None, "gain", 3],
+        *CELLS[1:],
+    ],
     "a sheet with a title": [
         ["Trial of 5 March"],
         [],
@@ -188,6 +202,11 @@ STACKED = {
         "Left.x Left.y Right.x Right.y",
     ),
     "pandas": ("side,L,L,R,R\naxis,x,y,x,y\ntime,,,,\n" + rows(*SIDES.T), "L.x L.y R.x R.y"),
+    "markers with numbers": (
+        "Format,1.23\n\n,Name,A,A,B,B\n,ID,1,1,2,2\n,,Pos,Pos,Pos,Pos\nFrame,Time,x,y,x,y\n"
+        + rows(N, *SIDES.T),
+        "1.x 1.y 2.x 2.y",
+    ),
     "an oscilloscope": ("x-axis,1,2,3,4\nsecond,Volt,Volt,Volt,Volt\n" + rows(*SIDES.T), "1 2 3 4"),
     "wavelengths": ("time,400,410,420,430\n" + rows(*SIDES.T), "400 410 420 430"),
 }
@@ -248,6 +267,13 @@ STEPS = {
     "hours": ("Time (hr)", N / 2, 1800),
     "days": ("Day", 2 * N, 2 * 86400),
     "years": ("Year", 1900 + N, 365.25 * 86400),
+    "before a trigger": ("Time", [f"{'-' * (n < 5)}00:00:{abs(n - 5):02}" for n in range(40)], 1),
+    "AM and PM": ("time", WHEN.strftime("%I:%M:%S %p"), 1),
+    "a camera": ("time", WHEN.strftime("%Y:%m:%d %H:%M:%S"), 1),
+    "the name of a file": ("time", WHEN.strftime("%Y%m%d_%H%M%S"), 1),
+    "a buoy": ("YY,MM,DD,hh,mm", HOURS.strftime("%Y,%m,%d,%H,%M"), 3600),
+    "months": ("date", pd.date_range("2020", periods=40, freq="MS").strftime("%Y-%m-%d"), 30.4375 * 86400),
+    "years and months": ("year,month", [f"{2020 + n // 12},{n % 12 + 1}" for n in N], 30.4375 * 86400),
     "past a day": ("Time", [f"{n}:30:00" for n in N], 3600),
 }
 
@@ -269,6 +295,37 @@ def test_rounded_stamps_change_no_value(rate, digits, start):
     np.testing.assert_array_equal(data.X[0][:, 0], x)
 
 
+@pytest.mark.parametrize(
+    ("name", "stamps", "rate"),
+    [
+        ("time (h)", (N / 6).round(2), 1 / 600),
+        ("time (min)", (N / 60).round(2), 1),
+        ("time", spelt(9.5 + N / 30, "{:.4g}"), 30),
+    ],
+)
+def test_stamps_rounded_in_another_unit_or_to_significant_digits(name, stamps, rate, opened):
+    data = opened(f"{name},x,y\n" + rows(stamps, X, Y))
+    assert data.rate == pytest.approx(rate, rel=0.005)
+    np.testing.assert_array_equal(data.X, [XY])
+
+
+@pytest.mark.parametrize("separator", ",\t ")
+def test_three_decimals_beside_a_whole_number(separator, opened):
+    cells = ["5", *spelt(5 + X[1:], "{:.3f}")]
+    data = opened(f"time{separator}x\n" + rows(N, cells, sep=separator))
+    np.testing.assert_array_equal(data.X[0][:, 0], np.array(cells, float))
+
+
+@pytest.mark.parametrize("footer", ["Peak,1,2", "Variance,1,2\nSkew,0,0", "Source: Lab 2, 2024"])
+def test_a_footer_under_a_table_without_times(footer, opened):
+    np.testing.assert_array_equal(opened("site,x,y\n" + rows("Ulm", X, Y) + footer).X, [XY])
+
+
+def test_labels_that_begin_with_digits(opened):
+    data = opened("quarter,x,y\n" + rows([f"{2000 + n // 4}Q{n % 4 + 1}" for n in N], X, Y))
+    np.testing.assert_array_equal(data.X, [XY])
+
+
 @pytest.mark.parametrize("name", ["reaction_time", "period (s)", "temps", "min", "count", "run", "h"])
 def test_a_measurement_named_like_a_key(name, opened):
     data = opened(f"time,{name},y\n" + rows(TIME, X, Y))
@@ -286,6 +343,8 @@ def test_a_measurement_named_like_a_key(name, opened):
         "#DIV/0!",
         "-1.#IND",
         "OVRFLW",
+        "OL",
+        "-1e9",
         "-999.25",
         "32767",
         "NA",
@@ -309,6 +368,7 @@ def test_thousands(spelling, marks, opened):
     [
         ["A", "#2", "C"],
         ["#1", "#2", "#3"],
+        ["# 1", "# 2", "# 3"],
         ["1", "%5", "ctrl"],
         ["slow", "NA", "average"],
         ["none", "01", "1"],
@@ -360,6 +420,23 @@ WIDE = {
         [["Well", *N.tolist()], *([well, *x] for well, x in zip(WELLS, CURVES.tolist(), strict=True))],
         WELLS,
     ),
+    "a plate that was stopped": (across("time", WELLS) + rows(N, *CURVES) + "0,,,,,,\n" * 3, WELLS),
+    "times under the names": (
+        across("Well,Content", ["Raw Data (600)"] * 40)
+        + across(",Time [s]", N)
+        + in_rows(spelt(WELLS, "{},Sample")),
+        WELLS,
+    ),
+    "minutes and seconds": (
+        across("Well", [f"{(n + 50) // 60} min {(n + 50) % 60} s" for n in N]) + in_rows(WELLS),
+        WELLS,
+    ),
+    "runs with a colon": (
+        ",".join(f"Run {n}: Time (s),Run {n}: Force" for n in NUMBERS)
+        + "\n"
+        + rows(*(c for x in CURVES for c in (N, x))),
+        spelt(NUMBERS, "Run {}"),
+    ),
     "blocks": ("".join(f"Run {n}\ntime,x\n{rows(N, x)}\n" for n, x in enumerate(CURVES)), NUMBERS),
     "gnuplot's blocks": ("# time x\n" + "\n\n".join(rows(N, x, sep=" ") for x in CURVES), NUMBERS),
 }
@@ -372,6 +449,12 @@ def test_several_recordings_without_a_trial_column(name, opened):
     assert (data.groups, data.rate) == ([f"a:{label}" for label in labels], 1)
     np.testing.assert_array_equal(data.X, CURVES[..., None])
     np.testing.assert_array_equal(opened(content, like=data).X, data.X)
+
+
+def test_rows_that_end_early(opened):
+    curves = [curve[: 40 - 5 * n] for n, curve in enumerate(CURVES)]
+    data = opened(across("Well", N) + "".join(map(across, WELLS, curves)))
+    assert [x[:, 0].tolist() for x in data.X] == [curve.tolist() for curve in curves]
 
 
 def test_a_variable_in_each_row(opened):
@@ -408,6 +491,50 @@ UNCLEAR = {
         "--layout rows",
         {"layout": "rows"},
         CURVES[..., None],
+    ),
+    "wells far apart": (
+        "time,A1,A2,B1,D7,H11,H12\n" + rows(N, *CURVES),
+        "--layout columns",
+        {"layout": "columns"},
+        CURVES[..., None],
+    ),
+    "replicates of one name": (
+        "time,WT,WT,WT,KO,KO,KO\n" + rows(N, *CURVES),
+        "--layout columns",
+        {"layout": "columns"},
+        CURVES[..., None],
+    ),
+    "tables side by side": (
+        "time,x,y,time,x,y\n" + rows(TIME, X, Y, TIME, Y, X),
+        "--layout columns",
+        {"layout": "columns"},
+        [XY, XY[:, ::-1]],
+    ),
+    "groups with their own clocks": (
+        "Left,,Right,\ntime,x,time,x\n" + rows(TIME, X, TIME, Y),
+        "--layout columns",
+        {"layout": "columns"},
+        XY.T[..., None],
+    ),
+    "bare rows": (
+        "".join(across(x[0], x[1:]) for x in CURVES),
+        "--layout rows",
+        {"layout": "rows"},
+        CURVES[..., None],
+    ),
+    "a sine and a cosine": (
+        rows(spelt(X, "{:g}"), spelt(Y / 2, "{:g}")),
+        "--header none",
+        {"header": "none"},
+        [XY / [1, 2]],
+    ),
+    "numbered channels": ("101,205\n" + rows(X, Y), "--header 1", {"header": 1}, [XY]),
+    "one bare column with commas": (rows(commas(X)), "--separator ';'", {"separator": ";"}, [X[:, None]]),
+    "points between thousands": (
+        "time\tx\n" + rows(N, [f"{x:,.0f}".replace(",", ".") for x in 1e3 + 500 * X], sep="\t"),
+        "--decimal",
+        {"decimal": ","},
+        [(1e3 + 500 * X).round()[:, None]],
     ),
     "a header twice": (("x,y\n" + rows(X, Y)) * 2, "--layout blocks", {"layout": "blocks"}, [XY] * 2),
     "time starts again": (CLEAN + BODY, "--layout blocks", {"layout": "blocks"}, [XY] * 2),
