@@ -43,6 +43,7 @@ def find_keys(table: Table, layout: Layout, earlier: Plan | None) -> Keys:
     trial = _trial_columns(table, free, layout)
     if not layout.trial and table.trials is None:
         trial |= dict.fromkeys(_planned(table, free, earlier, Role.TRIAL), Reason.EARLIER_PLAN)
+        trial = dict(sorted(trial.items()))
     free = [n for n in free if n not in trial]
     trials = _group([table.columns[n] for n in trial] if table.trials is None else [table.trials], table.rows)
 

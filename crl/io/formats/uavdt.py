@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import dropwhile, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from crl.io.recording import Recording
 from crl.io.table import Table
 from crl.validation import check_positive
 
-_ROW = re.compile(r"(-?\d+[,;\t ] *){6}[0-3][,;\t ] *[0-4][,;\t ] *[1-3]")
+_SEPARATORS = ',;"'
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
 _COLUMNS = 9  # Frame, track, left, top, width, height, out of view, occlusion, category.
 _LONGEST_GAP, _RATE = 15, 30.0
 
@@ -30,7 +32,10 @@ def read_uavdt(path: Source, *, rate: float = _RATE) -> dict[int, Recording]:
 
 def _read_tracks(path: Source, rate: float, notes: Notes) -> dict[int, Recording]:
     boxes: dict[int, dict[int, tuple[float, float]]] = {}
-    for line in read_lines(path, comments=(), separators=',;"'):
+    lines = read_lines(path, comments=(), separators=_SEPARATORS)
+    titles = len(list(takewhile(_is_title, (line.words for line in lines))))
+    notes.add(Kind.TITLES, str(path), titles, line=lines[0].number)
+    for line in lines[titles:]:
         frame, track, left, top, width, height, *_ = line.numbers(_COLUMNS)
         if not all(number.is_integer() and abs(number) < 2**53 for number in (frame, track)):
             raise line.error("the frame and the track, in the first two columns, must be whole numbers.")
@@ -56,7 +61,23 @@ def _read_tracks(path: Source, rate: float, notes: Notes) -> dict[int, Recording
 
 
 def _is_uavdt(head: Head) -> bool:
-    return bool(head.lines) and all(map(_ROW.fullmatch, head.lines))
+    split = (re.sub(f"[{_SEPARATORS}]", " ", line).split() for line in head.lines)
+    rows = list(dropwhile(_is_title, filter(None, split)))
+    boxes = [words for words in rows if not _is_title(words)]  # A remark among them is then an error.
+    return bool(boxes) and 2 * len(boxes) > len(head.lines) and all(map(_is_box, boxes))
+
+
+def _is_title(words: list[str]) -> bool:
+    """A row of as many names as columns makes the file an ordinary table."""
+    return len(words) < _COLUMNS and not all(map(_NUMBER.fullmatch, words))
+
+
+def _is_box(words: list[str]) -> bool:
+    if len(words) != _COLUMNS or not all(map(_NUMBER.fullmatch, words)):
+        return False
+    *box, hidden, occlusion, category = map(float, words)
+    flags = hidden in range(4) and occlusion in range(5) and category in range(1, 4)
+    return flags and all(map(float.is_integer, box))
 
 
 def _tables(path: Path, key: str | None, notes: Notes) -> Iterator[Table]:

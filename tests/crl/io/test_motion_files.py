@@ -132,3 +132,11 @@ def test_up_is_checked(tmp_path):
 def test_a_joints_name_may_hold_a_keyword(tmp_path):
     (tmp_path / "a.bvh").write_text(BVH.replace("RightHip", "Tail End"))
     assert "Tail End.up" in read_bvh(tmp_path / "a.bvh").columns
+
+
+@pytest.mark.parametrize(("title", "spelling", "end"), [("Crossroads 3\n", "{}", ","), ("", "{:.6e}", "")])
+def test_tracks_that_another_program_has_saved_again(title, spelling, end, tmp_path):
+    boxes = [(n, 1, n * n, 3 * n * n, 20, 10, 1, 1, 1) for n in range(1, 14)]
+    lines = (",".join(map(spelling.format, box)) + end + "\n" for box in boxes)
+    (path := tmp_path / "a.txt").write_text(title + "".join(lines))
+    np.testing.assert_allclose(read(path).X[0][1:-1], np.outer(range(2, 13), [60, 180]))

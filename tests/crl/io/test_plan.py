@@ -188,7 +188,7 @@ def test_one_sheet_of_a_workbook(tmp_path):
 
 def test_a_released_run_with_a_rate_of_its_own_serves_the_files_that_it_was_fitted_to(tmp_path):
     fields = json.loads((SAMPLES / "version-1" / "parameters" / "run.json").read_text())
-    fields["layout"]["rate"] = 8
+    fields["layout"] |= {"rate": 8, "timed": True}
     (path := tmp_path / "run.json").write_text(json.dumps(fields))
     with pytest.raises(ValueError, match="would be invented"):
         read_dataset(DROPS, Layout(), settings.read(path).plan)
