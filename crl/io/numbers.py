@@ -64,12 +64,12 @@ def _parse(table: Table, column: int, layout: Layout) -> Floats | None:
     good = (point | comma) & matches(digits, r"\d") & ~absent
     units = pc.binary_join_element_wise(*(_part(parts, name) for name in ("currency", "unit")), "")
     with_unit = good & matches(units, ".")
-    if len(pc.unique(units.filter(good))) > 1:
+    if len(pc.unique(pc.filter(units, good))) > 1:
         good &= ~with_unit
     if (bad := ~good & ~absent).any():
         # Numbers with a stray unit, or among many words, are still meant as numbers and must not vanish.
-        numbers = len(pc.unique(digits.filter(good | with_unit)))
-        if good.sum() < bad.sum() and numbers <= max(5, len(pc.unique(text.filter(bad & ~with_unit)))):
+        numbers = len(pc.unique(pc.filter(digits, good | with_unit)))
+        if good.sum() < bad.sum() and numbers <= max(5, len(pc.unique(pc.filter(text, bad & ~with_unit)))):
             return None
         row = int(bad.argmax())
         cell = text[row].as_py()[:40]
@@ -142,7 +142,7 @@ def _decimal_mark(table: Table, column: int, digits: Text, layout: Layout) -> st
 def _has_larger_whole_numbers(digits: Text, unclear: np.ndarray) -> bool:
     """998 beside 1.002 suggests that the point parts the thousands, whereas 1 beside 1.002 does not."""
     whole, pointed = (
-        np.abs(pc.cast(digits.filter(rows), pa.float64()))
+        np.abs(pc.cast(pc.filter(digits, rows), pa.float64()))
         for rows in (matches(digits, r"^-?\d+$"), unclear & ~matches(digits, ","))
     )
     return bool(whole.max(initial=0) > 10 * pointed.max())
