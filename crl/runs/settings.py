@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from crl.io.notes import Kind
-from crl.io.plan import Column, Layout, Plan, Reason, Role
+from crl.io.plan import Column, Layout, Plan, Reason, Role, Shape
 from crl.storage import archive
 from crl.validation import check_integer, check_positive
 
@@ -64,7 +64,10 @@ def _checked(fields: dict[str, Any]) -> Settings:
     lists = (layout.trial, layout.columns, layout.inputs, _tuples(fields["active"]))
     if not layout.columns or not all(isinstance(x, tuple) and set(map(type, x)) <= {str} for x in lists):
         raise ValueError("a list of names is missing or holds something else")
-    plan = _plan(layout, fields["plan"]) if "plan" in fields else Plan(layout)
+    if "plan" in fields:
+        plan = _plan(layout, fields["plan"])
+    else:
+        plan = Plan(layout, rate_reason=Reason.OPTION if " --rate " in fields["command"] else Reason.SIGNAL)
     return Settings(
         str(fields["command"]), plan, fields["active"], fields.get("problem"), fields.get("model")
     )
@@ -79,6 +82,10 @@ def _plan_fields(plan: Plan) -> dict[str, Any]:
         "rate_reason": plan.rate_reason,
         "recorded_rates": plan.recorded_rates,
         "counts": plan.counts,
+        "units": plan.units,
+        "shapes": [shape._asdict() for shape in plan.shapes],
+        "rows_read": plan.rows_read,
+        "rows_used": plan.rows_used,
     }
 
 
@@ -89,6 +96,10 @@ def _plan(layout: Layout, fields: dict[str, Any]) -> Plan:
         Reason(fields["rate_reason"]),
         tuple(fields["recorded_rates"]),
         {Kind(kind): count for kind, count in fields["counts"].items()},
+        dict(fields.get("units", {})),
+        tuple(Shape(**shape) for shape in fields.get("shapes", ())),
+        fields.get("rows_read", 0),
+        fields.get("rows_used", 0),
     )
 
 
