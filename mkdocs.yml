@@ -47,6 +47,8 @@ nav:
       - mechanisms.md
   - Sparse attention:
       - converting.md
+      - sparsifying.md
+      - circuits.md
       - operator.md
       - gpu.md
   - Evidence:

@@ -58,13 +58,6 @@ def ratios() -> Iterator[list[str]]:
     for label, step in scaled.items():
         times = in_turns({"1 thread": on_threads(1, step), "2 threads": on_threads(2, step)}, 6)
         yield compare(label, times, *times)
-    q, k, v, _ = (x.detach() for x in make_inputs(_LONG))
-    infer = functools.partial(sparse_attention, q, k, v, gates="threshold", penalty=False)
-    steps = {
-        "all edges": functools.partial(infer, gate_bias=15.0),
-        "2% of them": functools.partial(infer, gate_bias=-2.06),
-    }
-    yield compare("Inference on 2,048 tokens", in_turns(steps, 4), *steps)
 
 
 def curve(shapes: list[Shape]) -> list[str]:
@@ -90,7 +83,7 @@ def start_up() -> str:
 
 
 def main() -> None:
-    print(machine(), "", "Median milliseconds, forward and backward unless it says inference.", sep="\n")
+    print(machine(), "", "Median milliseconds, forward and backward.", sep="\n")
     print("The last column is the median ratio within a turn.\n")
     print(
         *table(["case", "first", "second", "first / second"], list(ratios())),

@@ -5,7 +5,11 @@ from collections.abc import Callable, Mapping
 
 
 def in_turns(
-    steps: Mapping[str, Callable[[], object]], seconds: float = 2.0, calls: int = 1, settles: bool = False
+    steps: Mapping[str, Callable[[], object]],
+    seconds: float = 2.0,
+    calls: int = 1,
+    settles: bool = False,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, list[float]]:
     """Each one's seconds a call, turn by turn. A turn has `calls`, for costs that come in a cycle.
 
@@ -19,8 +23,8 @@ def in_turns(
         for name, step in steps.items():
             if settles:
                 step()
-            start = time.perf_counter()
+            start = clock()
             for _ in range(calls):
                 step()
-            times[name].append((time.perf_counter() - start) / calls)
+            times[name].append((clock() - start) / calls)
     return times

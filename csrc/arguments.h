@@ -66,6 +66,7 @@ struct Options {
   Gates gates;
   bool straight_through, normalize_kept, add_zero_attn;
   std::uint64_t seed;
+  bool relative = false;  // Only the CPU's inference reads it.
 };
 
 template <class Real>

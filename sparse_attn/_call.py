@@ -49,6 +49,7 @@ class Options(NamedTuple):
     window_size: tuple[int, int] = (-1, -1)
     enable_gqa: bool = False
     softcap: float = 0.0
+    relative: bool = False
 
     def band(self) -> tuple[int | None, int | None]:
         """The least and the greatest j - i that the window and `is_causal` allow. None is no limit."""

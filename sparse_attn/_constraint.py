@@ -11,6 +11,8 @@ from sparse_attn._buffers import NumberAssignment
 from sparse_attn._distributed import mean_over_ranks
 from sparse_attn.ops import checks
 
+_SPIKE = 100
+
 
 class LossConstraint(NumberAssignment):
     """Minimises a path loss subject to `other_losses <= target`, through a multiplier λ (GECO).
@@ -18,22 +20,27 @@ class LossConstraint(NumberAssignment):
     A call returns `path_loss + λ·(other_losses - target)`. In `train()` it then raises λ if the other
     losses have been above the target, and lowers it if they have been below.
 
-    The update uses the relative violation 2·(other - target) / (|other| + |target|). Near the target that
-    is log(other / target), so it has no units, and it is bounded, so a spike cannot hijack λ.
+    The update uses the relative violation (other - target) / |target|. That has no units, and it is linear,
+    so λ settles where the mean loss meets the target, however small and noisy the batches are. A spike of
+    over 100 times the target counts as the bounded violation 2·(other - target) / (|other| + |target|), so
+    that it cannot hijack λ.
 
     The state and the result are float32 or better, whatever the model is cast to and whatever the losses are.
     In half precision a step of log λ would round to nothing, and λ itself can overflow.
 
     Args:
         target: The level that the other losses must reach. It is a buffer, and may be assigned a number.
-        rate: A step changes log λ by `rate` times the averaged violation.
+        rate: A call changes log λ by `rate` times the averaged violation, and by at most twice `rate`.
         smoothing: The weight of the past in the violation's moving average.
         multiplier: λ at the start. A large value lets the model fit before it is pruned.
         limits: The range within which λ stays, so that it can come back quickly.
         synchronize: In `train()` under torch.distributed, averages both losses over the ranks, so that all
             have the same λ and the same loss. Every rank must then make the call.
+        robust: Uses the bounded violation in every call. It is then the typical batch that meets the
+            target, and the mean lies above it by as much as the batches are noisy.
     """
 
+    robust: bool = True  # In pickles of release 0.1.
     target: Tensor
     log_multiplier: Tensor
     violation: Tensor
@@ -47,10 +54,11 @@ class LossConstraint(NumberAssignment):
         multiplier: float = 1e3,
         limits: tuple[float, float] = (1e-4, 1e8),
         synchronize: bool = True,
+        robust: bool = False,
     ) -> None:
         super().__init__()
-        checks.check_flags(synchronize=synchronize)
-        self.synchronize = synchronize
+        checks.check_flags(synchronize=synchronize, robust=robust)
+        self.synchronize, self.robust = synchronize, robust
         self.rate = checks.check_number("rate", rate, 0)
         self.smoothing = checks.check_number("smoothing", smoothing, 0, 1 - 1e-6)
         low, high = (checks.check_number("limits", limit, 1e-30, 1e30) for limit in limits)
@@ -82,9 +90,13 @@ class LossConstraint(NumberAssignment):
         return loss
 
     def _update(self, other: Tensor) -> None:
-        size = (other.abs() + self.target.abs()).clamp(min=torch.finfo(self.target.dtype).tiny)
+        size, level = other.abs(), self.target.abs()
+        if not self.robust:
+            size = torch.where(size > _SPIKE * level, size, level)
+        size = (size + level).clamp(min=torch.finfo(self.target.dtype).tiny)
         average = self.smoothing * self.violation + (1 - self.smoothing) * 2 * (other - self.target) / size
-        stepped = (self.log_multiplier + self.rate * average).clamp(*map(math.log, self.limits))
+        step = self.rate * (average if self.robust else average.clamp(-2, 2))
+        stepped = (self.log_multiplier + step).clamp(*map(math.log, self.limits))
         # A step with a NaN or infinite loss leaves the state as it was.
         self.violation.copy_(torch.where(average.isfinite(), average, self.violation))
         self.log_multiplier.copy_(torch.where(average.isfinite(), stepped, self.log_multiplier))

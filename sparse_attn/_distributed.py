@@ -1,5 +1,8 @@
 """What the layers and losses need to know of torch.distributed."""
 
+from typing import Any
+
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -14,4 +17,16 @@ def mean_over_ranks(values: Tensor, group: "dist.ProcessGroup | None" = None) ->
         return values
     total = values.detach().clone()
     dist.all_reduce(total, group=group)
-    return total / dist.get_world_size(group) + (values - values.detach()).nan_to_num()
+    return _Revalued.apply(values, total / dist.get_world_size(group))
+
+
+class _Revalued(torch.autograd.Function):
+    """Adding `values - values.detach()` would lose the gradient of a path count that has overflowed."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, shown: Tensor) -> Tensor:
+        return shown.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

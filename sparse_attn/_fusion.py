@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from sparse_attn._block import Block
-from sparse_attn._call import Options
-from sparse_attn._layer import SparseCausalAttention
+from sparse_attn._call import Operands, Options
+from sparse_attn._layer import SparseCausalAttention, are_hooked
+from sparse_attn.backends.masking import forbid_negligible
 from sparse_attn.backends.modes import unobserved
 from sparse_attn.ops import checks, stack, standins
 from sparse_attn.ops.masks import merge_masks
@@ -18,8 +19,6 @@ _MOST_WEIGHTS = 2**16  # Of a block. Beyond it the matrix products are all that 
 _LANES, _MOST_WASTED = 16, 2**22
 _BLOCK = (Block, nn.LayerNorm, SparseCausalAttention, nn.Sequential)
 _FEEDFORWARD = (nn.LayerNorm, nn.Linear, nn.GELU, nn.Linear)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 _OVERRIDES = ("forward", "attend", "_recorder")
 
 
@@ -52,15 +51,17 @@ def run_fused(
         return None
     heads, mask = blocks[0].attention.num_heads, None
     if attn_mask is not None or key_padding is not None:
-        mask = merge_masks(attn_mask, key_padding, tokens[:, None].expand(-1, heads, -1, -1), sources)
+        q = tokens[:, None].expand(-1, heads, -1, -1)
+        mask = merge_masks(attn_mask, key_padding, q, sources)
         if mask is None or mask.requires_grad:
             return None
         mask = mask if mask.dtype == torch.bool else mask.float()
+        mask = forbid_negligible(Operands(q, q, q, None, 0.0, mask, None, None), Options()).attn_mask
 
     settings, parameters = [], []
     for attention, weights, hidden, epsilons in blocks:
         dense = Options(scale=attention.head_dim**-0.5, add_zero_attn=bool(attention.add_zero_attn))
-        options = attention._gated(dense)
+        options = attention._gated(dense, attention.head_dim)
         seed = int(attention._draw_seed(tokens.device)) if options.gates == "sample" else 0
         settings.append(stack.Settings(options, seed, hidden, *epsilons))
         gate_bias = checks.check_gate_bias(attention.gate_bias, heads, tokens.device, tokens.dtype)
@@ -95,9 +96,7 @@ def _as_stock(block: nn.Module, width: int) -> _StockBlock | None:
 
 
 def _are_watched(modules: list[nn.Module]) -> bool:
-    if any(map(vars(nn.modules.module).get, _GLOBAL_HOOKS)):
-        return True
-    return any(any(map(vars(module).get, _HOOKS + _OVERRIDES)) for module in modules)
+    return are_hooked(*modules) or any(any(map(vars(module).get, _OVERRIDES)) for module in modules)
 
 
 def _is_served(attention: SparseCausalAttention, training: bool) -> bool:
@@ -106,6 +105,7 @@ def _is_served(attention: SparseCausalAttention, training: bool) -> bool:
         attention.backend in ("auto", "cpu")
         and attention.batch_first
         and attention.bias_k is None
+        and attention.relative is False
         and not (attention.dropout and (training or attention.training))
         and attention.gates in (None, *checks.GATES)
         and attention.normalize in checks.NORMALIZATIONS

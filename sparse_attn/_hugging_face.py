@@ -1,126 +1,133 @@
-"""Sparse attention behind the attention interface of Hugging Face Transformers. Importing it registers it."""
+"""Sparse attention behind the attention interface of Hugging Face Transformers. Importing it registers it.
 
-import inspect
+A converted model keeps its own implementation, "eager" or "sdpa", and so makes the masks that it always did.
+Only its attention modules read another name, from a `ConfigView`.
+"""
+
 import sys
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from sparse_attn._call import Options
-from sparse_attn._gates import Gated, Site, run
-from sparse_attn.backends import masking, reference
+from sparse_attn._gates import Gates
 
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4):
     raise ImportError("convert needs Transformers 5.4 or later. Run `pip install -U transformers`")
 
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask
 
-_NAME = "sparse_attn"
-_UNSUPPORTED = ("softcap", "position_bias", "s_aux", "head_mask")
+NAME = "sparse_attn"
+# Under these implementations the mask is complete, apart from SDPA's `is_causal`. Flash Attention's is not.
+IMPLEMENTATIONS = (None, "eager", "sdpa", "flex_attention", NAME)
 _COLLECTOR = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
 
-
-class Gates(Gated):
-    """Added to each attention module, as `sparse_gates`."""
-
-    def __init__(self, attention: Any, gate_scale: float | None, options: dict[str, Any]) -> None:
-        super().__init__()
-        heads, width = attention.config.num_attention_heads, attention.config.hidden_size
-        depth = getattr(attention, "head_dim", None) or width // heads
-        like = next(weight for weight in attention.parameters() if weight.is_floating_point())
-        self._configure(heads, like, gate_scale=depth**-0.5 if gate_scale is None else gate_scale, **options)
-        self.crossing = bool(
-            getattr(attention, "is_cross_attention", False)
-            or "CrossAttention" in type(attention).__name__
-            or (getattr(attention, "is_decoder", False) and not getattr(attention, "is_causal", True))
-        )
-        self.train(attention.training)
-
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dense: Options
-    ) -> tuple[Tensor, Tensor | None]:
-        x, options = self._gate(q, k, v, mask, dense)
-        if self._recorder is None:
-            result = run(x, options, self.backend)
-        else:
-            result = self._recorder.attend(x, options, self.backend, Site(self.crossing, _unread(mask, k)))
-        weights = None if result.edges is None else reference.weights(x, options, result.edges)
-        return result.out.transpose(1, 2).contiguous(), weights
+__all__ = ["Gates"]  # Pickles of release 0.1 look for it here.
 
 
-def plan_conversion(
-    model: nn.Module, gate_scale: float | None, options: dict[str, Any]
-) -> list[Callable[[], None]]:
-    """The changes that convert every attention module. Raises if one cannot be."""
-    changes: list[Callable[[], None]] = []
-    for name, module in model.named_modules():
-        if _uses_the_interface(module):
-            if not hasattr(module, "sparse_gates"):
-                changes.append(partial(_attach, module, Gates(module, gate_scale, options)))
-        elif type(module).__name__.endswith("Attention") and not any(map(_is_known, module.modules())):
-            raise TypeError(
-                f"Cannot convert {name}: {type(module).__name__} does not use the attention interface of "
-                "Transformers. BERT, GPT-2 and ViT do"
-            )
-    return changes
+class ConfigView:
+    """The model's config, as a converted attention module sees it. Other models may share the config."""
 
+    _attn_implementation = NAME
+    stock: Any
 
-def _uses_the_interface(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+    def __init__(self, config: Any) -> None:
+        vars(self)["stock"] = config
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "stock" or name.startswith("__"):  # Copying asks for these before `stock` is set.
+            raise AttributeError(name)
+        return getattr(self.stock, name)
 
-def _is_known(module: nn.Module) -> bool:
-    return _uses_the_interface(module) or isinstance(module, nn.MultiheadAttention)
-
-
-def _attach(attention: Any, gates: Gates) -> None:
-    attention.sparse_gates = gates
-    attention.config._attn_implementation = _NAME
-
-
-def _unread(mask: Tensor | None, k: Tensor) -> Tensor | None:
-    """The interface shows padding only as keys that no query may read."""
-    if mask is None:
-        return None
-    allowed = mask if mask.dtype == torch.bool else mask > masking.FORBIDDING_MASK
-    return ~allowed.any((1, 2)).expand(k.shape[0], k.shape[2])
-
-
-def _weights_are_collected() -> bool:
-    """GPT-2 does not pass output_attentions on."""
-    return _COLLECTOR is not None and "attentions" in (_COLLECTOR.get() or ())
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.stock, name, value)
 
 
 def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **arguments: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **arguments: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    if not hasattr(module, "sparse_gates"):  # A dense model that shares its config with a converted one.
-        return sdpa_attention_forward(module, q, k, v, attention_mask, **arguments)
-    for name in _UNSUPPORTED:
-        if arguments.get(name) is not None:
-            raise ValueError(f"Sparse attention does not support {name}, which {type(module).__name__} uses")
-    causal, scale = arguments.get("is_causal"), arguments.get("scaling")
-    causal = getattr(module, "is_causal", True) if causal is None else causal
-    # Without a mask, a single query is the newest token and reads the whole cache.
-    triangular = False
-    if causal and attention_mask is None and q.shape[2] > 1:
-        triangular = True
+    if not hasattr(module, "sparse_gates"):  # Its config came from a pickle of release 0.1, which sets NAME.
+        arguments["is_causal"] = False
+        return sdpa_attention_forward(
+            module, query, key, value, attention_mask, dropout, scaling, **arguments
+        )
+    mask, causal = _read_mask(module, query, key, attention_mask, arguments.get("is_causal"))
+    mask = _add(mask, arguments.get("position_bias"))
+    sinks = arguments.get("s_aux", arguments.get("sinks"))
+    if sinks is not None:  # A sink adds e^s to the denominator. Dividing by e^s makes that add_zero_attn.
+        mask = _add(mask, -(sinks[:, None, None] if sinks.ndim == 1 else sinks).float())
     dense = Options(
-        is_causal=triangular,
-        dropout_p=arguments.get("dropout", 0.0),
-        scale=q.shape[3] ** -0.5 if scale is None else scale,
-        penalty=False,
+        is_causal=causal,
+        dropout_p=dropout if module.training else 0.0,
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        add_zero_attn=sinks is not None,
         enable_gqa=True,
-        return_edges=bool(arguments.get("output_attentions")) or _weights_are_collected(),
+        softcap=arguments.get("softcap") or 0.0,
+        return_edges=_wants_weights(module, arguments.get("output_attentions")),
     )
-    return module.sparse_gates(q, k, v, attention_mask, dense)
+    out, weights = module.sparse_gates(query.to(value.dtype), key.to(value.dtype), value, mask, dense)
+    return out.transpose(1, 2).contiguous(), weights
 
 
-transformers.AttentionInterface.register(_NAME, _attend)
-transformers.AttentionMaskInterface.register(_NAME, sdpa_mask)
+def _read_mask(
+    module: Any, q: Tensor, k: Tensor, mask: Any, causal: bool | None
+) -> tuple[Tensor | None, bool]:
+    """The mask and `is_causal`, as the model's own implementation would take them."""
+    implementation = _implementation(module)
+    if implementation not in IMPLEMENTATIONS:
+        raise RuntimeError(
+            f'Sparse attention cannot read the masks of "{implementation}". Call '
+            'set_attn_implementation("sdpa") on the model, which stays sparse'
+        )
+    if mask is not None and not isinstance(mask, Tensor):
+        from torch.nn.attention.flex_attention import create_mask
+
+        mask = create_mask(mask.mask_mod, len(q), mask.shape[1], q.shape[2], k.shape[2], q.device)
+    if mask is not None and mask.dtype != torch.bool and not mask.is_floating_point():
+        mask = mask.to(q.dtype)  # Eager attention adds it.
+    # Only SDPA reads `is_causal`, which is wrong or missing in models that do not support SDPA. Without a
+    # mask, a single query is the newest token and reads the whole cache.
+    if implementation == "sdpa" and mask is None and q.shape[2] > 1:
+        return None, bool(getattr(module, "is_causal", True) if causal is None else causal)
+    return mask, False
+
+
+def _add(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
+
+
+def _wants_weights(module: Any, asked: bool | None) -> bool:
+    """Not every model passes output_attentions on. Eager attention need not ask: it always has weights."""
+    collected = None if _COLLECTOR is None else _COLLECTOR.get()
+    if collected is not None:
+        wanted = bool(asked) or any("attentions" in name for name in collected)
+    else:
+        wanted = _implementation(module) == "eager" if asked is None else bool(asked)
+    if torch.compiler.is_compiling():
+        return wanted
+    # A checkpoint repeats the layer during backward, without the collector, and must save the same tensors.
+    if torch._C._current_graph_task_id() != -1:
+        return vars(module.sparse_gates).get("_gave_weights", wanted)
+    vars(module.sparse_gates)["_gave_weights"] = wanted
+    return wanted
+
+
+def _implementation(module: Any) -> str | None:
+    config = module.config
+    return (config.stock if isinstance(config, ConfigView) else config)._attn_implementation
+
+
+transformers.AttentionInterface.register(NAME, _attend)
+transformers.AttentionMaskInterface.register(NAME, eager_mask)

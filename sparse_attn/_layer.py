@@ -1,11 +1,14 @@
 """A replacement for nn.MultiheadAttention."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sparse_attn._call import AttentionResult, Operands, Options
-from sparse_attn._gates import Gated, Site, run
+from sparse_attn._gates import Gated, Site, run, with_weights
 from sparse_attn.backends import masking, reference
 from sparse_attn.ops import checks
 from sparse_attn.ops.masks import allow_one_more_key, merge_masks
@@ -23,6 +26,7 @@ class SparseCausalAttention(Gated, nn.MultiheadAttention):
         gates: "sample", "threshold" or "open". None samples in `train()`; in `eval()` it thresholds and
             gives true derivatives.
         normalize: The softmax runs over the "kept" edges, or over "all" allowed pairs.
+        relative: Measures q·k in the gate from the best in its row, as in `sparse_attention`.
         backend: As in `sparse_attention`.
     """
 
@@ -44,6 +48,7 @@ class SparseCausalAttention(Gated, nn.MultiheadAttention):
         gate_bias: float | Tensor = 0.0,
         gates: str | None = None,
         normalize: str = "kept",
+        relative: bool = False,
         backend: str = "auto",
     ) -> None:
         if checks.check_integer("embed_dim", embed_dim, 1) % checks.check_integer("num_heads", num_heads, 1):
@@ -63,20 +68,26 @@ class SparseCausalAttention(Gated, nn.MultiheadAttention):
             dtype,
         )
         self._configure(
-            num_heads,
             self.out_proj.weight,
-            gate_scale=gate_scale,
+            gate_scale=checks.check_number("gate_scale", gate_scale),
             gate_bias=gate_bias,
             gates=gates,
             normalize=normalize,
+            relative=relative,
             backend=backend,
         )
+        self._close_fast_path()
 
-    def _reset_parameters(self) -> None:
-        self._qkv_same_embed_dim = self.in_proj_weight is not None
-        super()._reset_parameters()
-        # While this is True, nn.TransformerEncoderLayer takes a fast path in eval() that skips the layer.
-        self._qkv_same_embed_dim = False
+    def _close_fast_path(self) -> None:
+        """In eval(), nn.TransformerEncoderLayer would read the weights and skip a layer without hooks."""
+        if _be_called not in self._forward_pre_hooks.values():
+            self.register_forward_pre_hook(_be_called)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Pickles of release 0.1 closed the fast path by clearing this flag, which PEFT reads too.
+        self._qkv_same_embed_dim = self.kdim == self.vdim == self.embed_dim
+        self._close_fast_path()
 
     def forward(
         self,
@@ -88,13 +99,18 @@ class SparseCausalAttention(Gated, nn.MultiheadAttention):
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
+        *,
+        _attend: Callable[..., Tensor] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """As in nn.MultiheadAttention. The weights take memory and time quadratic in the length."""
+        if _attend is not None:
+            return _attend(query, key, value, key_padding_mask, attn_mask, is_causal), None
         if isinstance(query, Tensor) and query.is_nested:
-            raise TypeError(
-                "query must be a dense tensor, but is nested. Pad it. If nn.TransformerEncoder nested it, "
-                "build that with enable_nested_tensor=False, or pass it to convert"
-            )
+            if not (query is key is value and self.batch_first and key_padding_mask is attn_mask is None):
+                raise TypeError(
+                    "A nested query must be the key and value too, batch-first and unmasked. Pad it"
+                )
+            return self._forward_nested(query, need_weights, average_attn_weights, is_causal)
         checks.check_tensor("query", query, checks.FLOATS)
         unbatched, batch_axis = query.ndim == 2, 0 if self.batch_first else 1
         if unbatched:
@@ -108,12 +124,28 @@ class SparseCausalAttention(Gated, nn.MultiheadAttention):
         x, options = self._prepare(self._project(query, key, value), key_padding_mask, attn_mask, is_causal)
         options = options._replace(penalty=False, return_edges=bool(need_weights))
         result = self._run(x, options, query, key, key_padding_mask)
-        out = result.out.squeeze(batch_axis) if unbatched else result.out
         if result.edges is None:
-            return out, None
-        weights = reference.weights(x, options, result.edges)
-        weights = weights.mean(1) if average_attn_weights else weights
-        return out, weights[0] if unbatched else weights
+            out, weights = result.out, None
+        elif average_attn_weights:
+            out, weights = result.out, reference.weights(x, options, result.edges).mean(1)
+        else:
+            out, weights = with_weights(x, options, result)
+        out = self._merge_heads(out)
+        if unbatched:
+            return out.squeeze(batch_axis), None if weights is None else weights[0]
+        return out, weights
+
+    def _forward_nested(
+        self, tokens: Tensor, need_weights: bool, average: bool, is_causal: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """In eval(), nn.TransformerEncoder turns a padded batch into a nested tensor."""
+        lengths, x = [len(sequence) for sequence in tokens.unbind()], torch.nested.to_padded_tensor(tokens, 0)
+        padding = torch.arange(x.shape[1], device=x.device) >= torch.tensor(lengths, device=x.device)[:, None]
+        out, weights = SparseCausalAttention.forward(
+            self, x, x, x, padding, need_weights, None, average, is_causal
+        )
+        rows = [sequence[:length] for sequence, length in zip(out, lengths, strict=True)]
+        return torch.nested.as_nested_tensor(rows, layout=tokens.layout), weights
 
     def attend(
         self,
@@ -132,7 +164,33 @@ class SparseCausalAttention(Gated, nn.MultiheadAttention):
 
         `out` is the layer's output. `paths` [B, Nk, R] and the other results are those of
         `sparse_attention`, and are always batch-first. `query_padding_mask` [B, Nq] is True for padding.
+        The layer's hooks run, and see a call without weights.
         """
+        wanted = paths, query_padding_mask, return_edges
+        if not are_hooked(self):
+            return self._attend(*wanted, query, key, value, key_padding_mask, attn_mask, is_causal)
+        results = []
+
+        def keep(*call: Any) -> Tensor:
+            results.append(self._attend(*wanted, *call))
+            return results[0].out
+
+        masks = {"key_padding_mask": key_padding_mask, "attn_mask": attn_mask, "is_causal": is_causal}
+        out = self(query, key, value, need_weights=False, **masks, _attend=keep)[0]
+        return AttentionResult(out, *results[0][1:])
+
+    def _attend(
+        self,
+        paths: Tensor | None,
+        query_padding_mask: Tensor | None,
+        return_edges: bool,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None,
+        attn_mask: Tensor | None,
+        is_causal: bool,
+    ) -> AttentionResult:
         x, options = self._prepare(self._project(query, key, value), key_padding_mask, attn_mask, is_causal)
         if paths is not None and self.bias_k is not None:
             paths = F.pad(paths, (0, 0, 0, 1))  # The learnt key starts no path.
@@ -141,7 +199,8 @@ class SparseCausalAttention(Gated, nn.MultiheadAttention):
             checks.check_shape("query_padding_mask", query_padding_mask, B=x.q.shape[0], Nq=x.q.shape[2])
             x = x._replace(query_mask=~query_padding_mask)
         options = options._replace(return_edges=return_edges)
-        return self._run(x._replace(paths=paths), options, query, key, key_padding_mask)
+        result = self._run(x._replace(paths=paths), options, query, key, key_padding_mask)
+        return result._replace(out=self._merge_heads(result.out))
 
     def _prepare(
         self,
@@ -202,19 +261,39 @@ class SparseCausalAttention(Gated, nn.MultiheadAttention):
     def _run(
         self, x: Operands, options: Options, query: Tensor, key: Tensor, key_padding: Tensor | None
     ) -> AttentionResult:
-        if self._recorder is None:
-            result = run(x, options, self.backend)
-        else:
-            if key_padding is not None and key_padding.dtype != torch.bool:
-                key_padding = key_padding <= masking.FORBIDDING_MASK
-            crossing = not _holds(key, query, 1 if self.batch_first else 0)
-            site = Site(crossing, key_padding, int(self.bias_k is not None))
-            result = self._recorder.attend(x, options, self.backend, site)
-        merged = result.out.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3)).flatten(2)
-        return result._replace(out=self.out_proj(merged))
+        if (recorder := self._recorder) is None:
+            return run(x, options, self.backend)
+        if key_padding is not None and key_padding.dtype != torch.bool:
+            key_padding = ~masking.allowed_by(key_padding) | masking.negligible(key_padding)
+        crossing = not _holds(key, query, 1 if self.batch_first else 0)
+        site = Site(crossing, key_padding, int(self.bias_k is not None))
+        return recorder.attend(masking.forbid_negligible(x, options), options, self.backend, site)
+
+    def _merge_heads(self, out: Tensor) -> Tensor:
+        return self.out_proj(out.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3)).flatten(2))
 
     def extra_repr(self) -> str:
         return f"{self.embed_dim}, {self.num_heads}, gates={self.gates!r}, normalize={self.normalize!r}"
+
+
+def _be_called(*_: Any) -> None:
+    """A hook that does nothing. See `_close_fast_path`."""
+
+
+def are_hooked(*modules: nn.Module) -> bool:
+    """Whether calling one of `modules` would do more than run its forward."""
+    everywhere = nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return True
+    if everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks:
+        return True
+    for module in modules:
+        if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+            return True
+        for hook in module._forward_pre_hooks.values():
+            if hook is not _be_called:
+                return True
+    return False
 
 
 def _holds(key: Tensor, query: Tensor, axis: int) -> bool:

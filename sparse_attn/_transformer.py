@@ -1,5 +1,6 @@
 """SPARTAN (Lei et al., 2025): a residual stack of sparse attention that counts its paths."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -11,19 +12,37 @@ from sparse_attn._call import accumulation_dtype
 from sparse_attn._fusion import run_fused
 from sparse_attn._layer import SparseCausalAttention
 from sparse_attn.ops import checks
+from sparse_attn.ops.counts import PLAIN_BITS, STEEPEST_BITS, Counts, Totals, batch_mean
 
 
-class TransformerResult(NamedTuple):
-    """What `SparseTransformer` returns."""
-
+class _Fields(NamedTuple):
     tokens: Tensor
-    """[B, N, E], zero at padding."""
     path_loss: Tensor
-    """The sum of the path matrix, as a mean over the batch. With no edge it is the number of tokens."""
     logit_loss: Tensor
-    """The logit penalty, as a mean over the batch and the layers. It is least, 2, when all logits are 0."""
     path_matrix: Tensor | None
-    """[B, N, N + C]: entry [i, j] counts the paths from token j, or context token j - N, to token i."""
+
+
+class TransformerResult(_Fields):
+    """What `SparseTransformer` returns: a named tuple of four fields, and `log_path_loss` beside them.
+
+    Attributes:
+        tokens: [B, N, E], zero at padding.
+        path_loss: The sum of the path matrix, as a mean over the batch. With no edge it is the number of
+            tokens. Beyond 2^30 paths its gradient is that of 2^30 times their logarithm, so that an
+            optimiser's state cannot overflow.
+        logit_loss: The logit penalty, as a mean over the batch and the layers. It is least, 2, when all
+            logits are 0.
+        path_matrix: [B, N, N + C] if it was asked for. Entry [i, j] counts the paths from token j, or
+            context token j - N, to token i.
+    """
+
+    _totals: Totals | None = None
+
+    @property
+    def log_path_loss(self) -> Tensor:
+        """The mean of the logarithm of each sequence's path count. It is finite at any depth."""
+        # A wrapper that rebuilds the tuple from its four fields leaves only their mean count.
+        return (self._totals or Totals(self.path_loss.reshape(-1), None)).log_loss()
 
 
 class SparseTransformer(nn.Module):
@@ -136,51 +155,80 @@ class SparseTransformer(nn.Module):
         if context is not None:
             checks.check_tensor("context", context, checks.FLOATS, tokens.device)
             checks.check_shape("context", context, B=batch, C=None, E=self.embed_dim)
-            if vars(self.blocks[0].attention).get("_recorder"):
-                raise RuntimeError("record_paths cannot follow context tokens. Use the stack's own result")
         sources = count if context is None else count + context.shape[1]
         attn_mask = _open_to_context("attn_mask", attn_mask, [torch.bool, *checks.FLOATS], count, sources)
         key_padding = _open_to_context("padding_mask", padding_mask, [torch.bool], count, sources)
 
-        starts = tokens.new_ones(sources, dtype=accumulation_dtype(tokens.dtype))
-        paths = (starts.diag() if matrix else starts[:, None]).expand(batch, -1, -1)
+        like = tokens.new_empty(0, dtype=accumulation_dtype(tokens.dtype))
+        counts = Counts.start(like, batch, sources, matrix, deep=self._may_exceed(PLAIN_BITS, sources))
         if key_padding is not None:
             checks.check_shape("padding_mask", key_padding, B=batch, N=sources)
             # Padding may hold anything, and a weight of zero would not stop a NaN.
-            paths = paths.masked_fill(key_padding[..., None], 0)
+            counts = counts.holding(counts.values.masked_fill(key_padding[..., None], 0))
             tokens = tokens.masked_fill(key_padding[:, :count, None], 0)
             context = None if context is None else context.masked_fill(key_padding[:, count:, None], 0)
 
-        arguments = tokens, context, paths, attn_mask, key_padding
-        tokens, paths, penalty = run_fused(self.blocks, *arguments) or self._run_blocks(*arguments)
+        masks = attn_mask, key_padding
+        if counts.exponent is None and (
+            fused := run_fused(self.blocks, tokens, context, counts.values, *masks)
+        ):
+            tokens, counts, penalty = fused[0], counts.holding(fused[1]), fused[2]
+        else:
+            tokens, counts, penalty = self._run_blocks(tokens, context, counts, *masks)
         if key_padding is not None:
             tokens = tokens.masked_fill(key_padding[:, :count, None], 0)
-        size = max(batch, 1)
-        return TransformerResult(
-            tokens, (paths.sum((1, 2)) / size).sum(), (penalty / size).sum(), paths if matrix else None
+        totals = counts.totals()
+        if (
+            not (self.training or torch.compiler.is_compiling())
+            and totals.counts.requires_grad
+            and not self.gates
+        ):
+            totals.counts.register_hook(_warn_of_no_gradient)
+        path_loss = totals.loss() if self._may_exceed(STEEPEST_BITS, sources) else batch_mean(totals.counts)
+        result = TransformerResult(
+            tokens, path_loss, batch_mean(penalty), counts.matrix() if matrix else None
         )
+        result._totals = totals
+        return result
+
+    def _may_exceed(self, bits: int, sources: int) -> bool:
+        """Whether there can be more than 2^bits paths. With all edges open there are N·(H·N + 1)^L."""
+        heads = next(
+            module.num_heads for module in self.modules() if isinstance(module, SparseCausalAttention)
+        )
+        return heads * sources + 1 > int((heads * 2.0**bits) ** (1 / (len(self.blocks) + 1)))
 
     def _run_blocks(
         self,
         tokens: Tensor,
         context: Tensor | None,
-        paths: Tensor,
+        counts: Counts,
         attn_mask: Tensor | None,
         key_padding: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Counts, Tensor]:
         count, penalties = tokens.shape[1], []
         for block in self.blocks:
             tokens, arriving, penalty, _ = block(
                 tokens,
                 context,
-                paths=paths,
+                paths=counts.values,
                 key_padding_mask=key_padding,
                 query_padding_mask=None if key_padding is None else key_padding[:, :count],
                 attn_mask=attn_mask,
             )
-            paths = paths + (arriving if context is None else F.pad(arriving, (0, 0, 0, context.shape[1])))
+            arriving = arriving if context is None else F.pad(arriving, (0, 0, 0, context.shape[1]))
+            counts = counts.plus(counts.holding(arriving))
             penalties.append(penalty)
-        return tokens, paths[:, :count], (torch.stack(penalties) / len(penalties)).sum(0)
+        return (
+            tokens,
+            counts.holding(counts.values[:, :count]),
+            (torch.stack(penalties) / len(penalties)).sum(0),
+        )
+
+
+def _warn_of_no_gradient(grad: Tensor) -> None:
+    message = 'In eval() the path loss has no gradient. Call train(), or set gates="threshold" on the stack'
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _open_to_context(

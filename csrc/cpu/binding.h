@@ -27,6 +27,7 @@ inline Options read_options(py::handle source, std::uint64_t seed) {
   options.straight_through = source.attr(INTERNED("straight_through")).cast<bool>();
   options.normalize_kept = says(source.attr(INTERNED("normalize")), "kept");
   options.add_zero_attn = source.attr(INTERNED("add_zero_attn")).cast<bool>();
+  options.relative = source.attr(INTERNED("relative")).cast<bool>();
   options.seed = seed;
   return options;
 }

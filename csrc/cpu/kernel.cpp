@@ -3,6 +3,8 @@
 
 #include "backward.h"
 #include "forward.h"
+#include "inference/decode.h"
+#include "inference/prefill.h"
 #include "rowwise/backward.h"
 #include "stack/passes.h"
 #include "tiled.h"
@@ -42,6 +44,12 @@ bool run_backward(const Backward<Real>& call, Layout layout, int threads) {
   return use_tiny(call.shape, layout) ? backward<TinyBlock>(call, threads) : backward<TiledBlock>(call, threads);
 }
 
+bool run_inference(const Forward<Real>& call, int threads) {
+  threads = useful_threads(call.shape, threads);
+  return DecodeWorker::serves(call) ? run_workers<DecodeWorker>(threads, 1, DecodeWorker::items(call.shape), call)
+                                    : run_workers<PrefillWorker>(threads, 1, PrefillWorker::items(call.shape), call);
+}
+
 [[maybe_unused]] void run_rowwise(const RowCall& call, int threads) {
   Index weights = 0;
   for (const RowStep& step : call.steps) weights += step.weight_size() + 8 * step.out;
@@ -51,7 +59,7 @@ bool run_backward(const Backward<Real>& call, Layout layout, int threads) {
 
 }  // namespace
 
-const Kernel<Real> kernel = {QUOTE(TARGET), run_forward, run_backward, kFloat ? run_rowwise : nullptr,
-                             kFloat ? run_stack : nullptr};
+const Kernel<Real> kernel = {QUOTE(TARGET), run_forward, run_backward, run_inference,
+                             kFloat ? run_rowwise : nullptr, kFloat ? run_stack : nullptr};
 
 }  // namespace sparse_attn::TARGET

@@ -12,12 +12,14 @@ namespace sparse_attn {
 // Whether the lanes of a vector are queries of one problem, or whole problems. The results are the same.
 enum class Layout { kAuto, kTiled, kTiny };
 
-// Both passes need at least one pair, and return whether every score and result was finite.
+// The passes need at least one pair, and return whether every score and result was finite.
 template <class Real>
 struct Kernel {
   const char* name;
   bool (*forward)(const Forward<Real>&, Layout, int threads);
   bool (*backward)(const Backward<Real>&, Layout, int threads);
+  // Forward where no backward follows: for thresholded gates and "kept", without dropout, paths or penalty.
+  bool (*infer)(const Forward<Real>&, int threads);
   // These run backward if they are given a result's gradient. They are null for double.
   void (*rowwise)(const rowwise::Call<Real>&, int threads);
   bool (*stack)(const stack::Call<Real>&, int threads);

@@ -14,14 +14,27 @@ bool forked = false;
 
 int usable(int threads) { return forked || threads < 1 ? 1 : threads; }
 
+template <class Real>
+struct Inference : Forward<Real> {};
+
 template <template <class> class Pass, class Real, class... Rest>
 bool launch(const Kernel<Real>& kernel, Layout layout, int threads, py::handle x, py::handle options, Rest... rest) {
   Pass<Real> call;
   Real fixed_bias;
   read_inputs<Real>(call, x, options, fixed_bias);
   read_rest(call, rest...);
+  constexpr bool infers = std::is_same_v<Pass<Real>, Inference<Real>>;
+  if constexpr (infers) {
+    const Options& given = call.options;
+    if (given.gates != Gates::kThreshold || !given.normalize_kept || given.dropout_p > 0 || call.paths || call.penalty || call.given_edges)
+      throw py::value_error("inference takes only thresholded gates over the kept edges, without dropout, paths or penalty");
+  } else if (call.options.relative) {
+    throw py::value_error("only inference takes relative gates");
+  }
   const py::gil_scoped_release release;
-  if constexpr (std::is_same_v<Pass<Real>, Forward<Real>>)
+  if constexpr (infers)
+    return kernel.infer(call, usable(threads));
+  else if constexpr (std::is_same_v<Pass<Real>, Forward<Real>>)
     return kernel.forward(call, layout, usable(threads));
   else
     return kernel.backward(call, layout, usable(threads));
@@ -71,6 +84,7 @@ PYBIND11_MODULE(_cpu, module) {
   using Tuple = py::handle;
   module.def("forward", &run<Forward, Tuple, Tuple, Tuple>);           // Options, given edges, ForwardResult
   module.def("backward", &run<Backward, Tuple, Tuple, Tuple, Tuple>);  // Options, Saved, Upstream, Gradients
+  module.def("infer", &run<Inference, Tuple, Tuple, Tuple>);           // As forward
   module.def("rowwise", &run_rowwise);
   module.def("rowwise_saved_size", [](const py::sequence& plan, Index groups, Index rows, Index width) {
     return rowwise::saved_size(rowwise::read_plan(plan, groups, rows, width));

@@ -1,5 +1,6 @@
 """Asks PyTorch what traces, wraps or transforms the current call."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -32,6 +33,15 @@ def unobserved(*values: Any) -> bool:
     return True
 
 
+def can_look_at(x: Tensor) -> bool:
+    """Looking at values would stall a GPU and cannot be traced, so only eager calls on the CPU do."""
+    return x.is_cpu and not is_traced() and not torch._C._are_functorch_transforms_active()
+
+
+def is_exported_to_onnx() -> bool:
+    return is_traced() and _onnx_exporter_runs()
+
+
 def is_plain_backward(*grads: Tensor | None) -> bool:
     """Not if it is itself recorded, for a second derivative."""
     return not torch.is_grad_enabled() and unobserved(*grads)
@@ -55,3 +65,8 @@ def constant_when_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+@constant_when_compiled
+def _onnx_exporter_runs() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()

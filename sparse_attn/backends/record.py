@@ -24,3 +24,4 @@ class Backend(NamedTuple):
     attend: Callable[[Operands, Options, Run], AttentionResult]  # Fits a call to its passes, and runs them.
     leads: Callable[[Operands], bool] = lambda _: False  # Whether "auto" tries it before the others.
     trusted: Callable[[Operands, Options], bool] = lambda *_: True  # Whether "auto" may rely on it.
+    takes_relative: Callable[[Operands, Options], bool] = lambda *_: False  # Without `ops.relative.fold`.

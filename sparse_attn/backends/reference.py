@@ -5,9 +5,11 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from sparse_attn._call import AttentionResult, Operands, Options, accumulation_dtype
 from sparse_attn.backends import masking, philox
+from sparse_attn.backends.modes import can_look_at
 
 PENALTY_KNEE = 20.0
 
@@ -15,10 +17,10 @@ PENALTY_KNEE = 20.0
 def attend(operands: Operands, options: Options, edges: Tensor | None = None) -> AttentionResult:
     """Given `edges`, it takes those for the gates' decisions."""
     dtype = operands.q.dtype
-    if _can_look_at(operands.q) and operands.bias_per_head().isnan().any():
+    if can_look_at(operands.q) and operands.bias_per_head().isnan().any():
         raise ValueError("gate_bias is NaN")
     sums = accumulation_dtype(dtype)
-    with _without_autocast(operands.q):
+    with without_autocast(operands.q):
         out, paths, penalty, edges = _attend(operands.to(_working_dtype(operands, options)), options, edges)
     return AttentionResult(
         out.to(dtype),
@@ -31,7 +33,7 @@ def attend(operands: Operands, options: Options, edges: Tensor | None = None) ->
 def _attend(x: Operands, options: Options, given: Tensor | None) -> AttentionResult:
     x, allowed = _spell_out(x, options)
     product = x.q @ x.k.mT
-    logit = options.gate_scale * product
+    logit = options.gate_scale * (product - _best(product, allowed) if options.relative else product)
     gate = logit + x.bias_per_head()[:, None, None]
     edges = allowed & (_decide(gate, x.seed, options) if given is None else given)
 
@@ -59,7 +61,8 @@ def _attend(x: Operands, options: Options, given: Tensor | None) -> AttentionRes
 
 def weights(operands: Operands, options: Options, edges: Tensor) -> Tensor:
     """A·w·m / Z for the edges that a back end found: [B, H, Nq, Nk], and a last column for add_zero_attn."""
-    with _without_autocast(operands.q):
+    operands = masking.forbid_negligible(operands, options)
+    with without_autocast(operands.q):
         x, allowed = _spell_out(operands.to(_working_dtype(operands, options)), options)
         score = _score(x.q @ x.k.mT, x.attn_mask, allowed, options)
         share, log_denominator = _softmax(score, edges if options.normalize == "kept" else allowed, options)
@@ -78,6 +81,12 @@ def _spell_out(x: Operands, options: Options) -> tuple[Operands, Tensor]:
     if masking.may_hide_tokens(x, options):
         x = masking.clear_hidden(x, allowed.any(3), allowed.any(2))
     return x, allowed
+
+
+def _best(product: Tensor, allowed: Tensor) -> Tensor:
+    """Each row's largest allowed product, or 0 if it has none."""
+    candidates = F.pad(torch.where(allowed, product, -math.inf), (0, 1), value=-math.inf)
+    return torch.where(allowed.any(-1, keepdim=True), candidates.max(-1, keepdim=True).values, 0)
 
 
 def _decide(gate: Tensor, seed: Tensor | None, options: Options) -> Tensor:
@@ -130,14 +139,9 @@ def _penalty(logit: Tensor, allowed: Tensor) -> Tensor:
     return torch.where(allowed, terms / count, 0).sum((1, 2, 3))
 
 
-def _can_look_at(x: Tensor) -> bool:
-    """Looking at values would stall a GPU and cannot be traced, so only eager calls on the CPU do."""
-    return x.is_cpu and not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
-
-
 def _working_dtype(x: Operands, options: Options) -> torch.dtype:
     """Float32 at least, and float64 for inputs whose products could overflow it."""
-    if _can_look_at(x.q):
+    if can_look_at(x.q):
         size = max(1, abs(options.scale), abs(options.gate_scale))
         tensors = [x.q, x.k, x.v] if x.paths is None else [x.q, x.k, x.v, x.paths]
         if any((tensor.detach().float().abs() > 1e10 / size).any() for tensor in tensors):
@@ -145,5 +149,5 @@ def _working_dtype(x: Operands, options: Options) -> torch.dtype:
     return accumulation_dtype(x.q.dtype)
 
 
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager:
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager:
     return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)

@@ -1,1 +1,1 @@
-"""Records, counts and checks the paths through a model."""
+"""Records, counts and checks the paths through a model, and finds its circuits."""

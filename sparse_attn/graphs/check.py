@@ -1,7 +1,6 @@
 """Holds a model's path matrix against what its outputs really depend on."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from sparse_attn._gates import gated_layers
 from sparse_attn._transformer import SparseTransformer
 from sparse_attn.graphs.record import record_paths
+from sparse_attn.graphs.watching import evaluating
 from sparse_attn.ops import checks
 
 _NUDGE = 1e-3  # Of the inputs' root mean square.
@@ -25,15 +25,19 @@ class GraphCheck:
     """The size of a random projection of each block of the Jacobian."""
     effect: Tensor
     """The largest change of each output token, when one input token is nudged."""
-    flipped: Tensor
-    """Bool [B, N_in]: the nudge flipped a gate, so its effect proves nothing."""
+    rerouted: Tensor
+    """True where the nudge flipped a gate on the way to that output, so that its effect proves nothing."""
+
+    @property
+    def flipped(self) -> Tensor:
+        """Bool [B, N_in]: the nudge flipped a gate."""
+        return self.rerouted.any(1)
 
     @property
     def leaks(self) -> Tensor:
         """True where there is no path, and yet the output depends on the input."""
-        moved = (self.effect != 0) & ~self.flipped[:, None]
-        real = self.path_matrix.any(2, keepdim=True)  # Padding has no path, not even from itself.
-        return real & (self.path_matrix == 0) & ((self.jacobian != 0) | moved)
+        moved = (self.effect != 0) & ~self.rerouted
+        return (self.path_matrix == 0) & ((self.jacobian != 0) | moved)
 
     @property
     def ok(self) -> bool:
@@ -43,7 +47,7 @@ class GraphCheck:
         return self.ok
 
     def __repr__(self) -> str:
-        absent = int(((self.path_matrix == 0) & self.path_matrix.any(2, keepdim=True)).sum())
+        absent = int((self.path_matrix == 0).sum())
         if self.ok:
             return f"GraphCheck(ok: none of the {absent} pairs without a path shows a dependence)"
         batch, row, column = self.leaks.nonzero()[0].tolist()
@@ -70,7 +74,7 @@ def check_graph(
         arguments: Passed to the model, for masks.
     """
     inputs: list[Any] = [*x, *more] if isinstance(x, tuple | list) else [x, *more]
-    with _evaluating(model), torch.inference_mode(False), torch.no_grad():
+    with evaluating(model), torch.inference_mode(False), torch.no_grad():
         probe = _Probe(model, inputs, arguments)
         with torch.enable_grad():
             tokens = [part.detach().clone().requires_grad_() for part in probe.inputs]
@@ -84,11 +88,15 @@ def check_graph(
         for row in range(output.shape[1]):
             upstream = torch.zeros_like(output)
             upstream[:, row] = noise(output[:, row])
-            grads = torch.autograd.grad(output, tokens, upstream, retain_graph=True, materialize_grads=True)
+            grads: Sequence[Tensor] = [torch.zeros_like(part) for part in tokens]
+            if output.requires_grad:  # Not if the model runs under no_grad. The nudges still test it.
+                grads = torch.autograd.grad(
+                    output, tokens, upstream, retain_graph=True, materialize_grads=True
+                )
             rows.append(torch.cat([grad.abs().flatten(2).amax(2) for grad in grads], 1))
 
         # Some layers round differently without gradients, so the nudges get a baseline of their own.
-        (output, matrix), effects, flipped = probe(tokens), [], []
+        (output, matrix), effects, rerouted = probe(tokens), [], []
         for index, part in enumerate(tokens):
             size = max(_NUDGE, 4 * torch.finfo(part.dtype).eps) * (part.square().mean().sqrt().item() or 1.0)
             for column in range(part.shape[1]):
@@ -96,8 +104,8 @@ def check_graph(
                 nudged[index][:, column] += size * noise(part[:, column])
                 moved, graph = probe(nudged)
                 effects.append((moved - output).abs().flatten(2).amax(2))
-                flipped.append((graph != matrix).any((1, 2)))
-    return GraphCheck(matrix, torch.stack(rows, 1), torch.stack(effects, 2), torch.stack(flipped, 1))
+                rerouted.append((graph != matrix).any(2))
+    return GraphCheck(matrix, torch.stack(rows, 1), torch.stack(effects, 2), torch.stack(rerouted, 2))
 
 
 class _Probe:
@@ -139,20 +147,3 @@ class _Probe:
         if not output.isfinite().all():
             raise ValueError("The model's output is not finite for this x")
         return output, matrix.detach()
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """A layer with gates=None thresholds in eval(), and gives true derivatives."""
-    layers = [(layer, layer.gates) for layer in gated_layers(model) if layer.gates != "open"]
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        for layer, _ in layers:
-            layer.gates = None
-        yield
-    finally:
-        for layer, gates in layers:
-            layer.gates = gates
-        for module, training in modes:
-            module.training = training

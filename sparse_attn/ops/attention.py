@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparse_attn._call import AttentionResult, Operands, Options, accumulation_dtype
 from sparse_attn.backends import BACKENDS
+from sparse_attn.backends.masking import forbid_negligible
 from sparse_attn.backends.modes import is_traced
 from sparse_attn.ops import checks
 from sparse_attn.ops.choice import attend
@@ -34,6 +35,7 @@ def sparse_attention(
     gate_scale: float = 1.0,
     gate_bias: float | Tensor = 0.0,
     gates: str = "sample",
+    relative: bool = False,
     straight_through: bool = True,
     normalize: str = "kept",
     add_zero_attn: bool = False,
@@ -53,7 +55,8 @@ def sparse_attention(
         v: Values [B, H, Nk, Dv].
         paths: Path counts that reach each key, [B, Nk, R], in float32 (float64 with float64 inputs).
         attn_mask: Broadcasts to [B, H, Nq, Nk]. Either bool, where True allows a pair, or added to the
-            scores, where -9984 or less forbids it. An additive mask gets a gradient.
+            scores. An added value forbids its pair if it is -9984 or less, or lies 72 or more below the
+            largest that its query may read. An additive mask gets a gradient.
         query_mask: Bool [B, Nq]. False forbids a whole row.
         is_causal: Allows only keys j <= i + query_offset. Combines with the masks.
         query_offset: The position of the first query, for key-value caches. It also shifts the draws.
@@ -65,6 +68,8 @@ def sparse_attention(
         gate_scale: Multiplies q·k in the gate and the penalty.
         gate_bias: Added in the gate. A number, or a tensor [] or [H] that gets a gradient.
         gates: "sample" draws the edges, "threshold" keeps those more likely than not, "open" keeps all.
+        relative: The gate and the penalty see q·k less the largest that the query may read. A positive bias
+            is then the margin within which a key keeps its edge, whatever the offset of the row.
         straight_through: Gives the gates a surrogate gradient. False gives the true derivative.
         normalize: The softmax runs over the "kept" edges, or over "all" allowed pairs.
         add_zero_attn: Adds 1 to the softmax's denominator.
@@ -80,7 +85,7 @@ def sparse_attention(
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
     settings = (
         is_causal, query_offset, dropout_p, scale, gate_scale, gates, straight_through, normalize,
-        add_zero_attn, penalty, return_edges, window_size, enable_gqa, softcap,
+        add_zero_attn, penalty, return_edges, window_size, enable_gqa, softcap, relative,
     )  # fmt: skip
     options = _check_once((q, k, v, paths, attn_mask, query_mask), settings, backend)
     if attn_mask is not None and attn_mask.ndim < 4:
@@ -91,7 +96,8 @@ def sparse_attention(
         seed = checks.check_seed(seed, device)
     elif gates == "sample" or options.dropout_p > 0:
         seed = draw_seed(device)
-    return attend(backend, Operands(q, k, v, paths, gate_bias, attn_mask, query_mask, seed), options)
+    x = Operands(q, k, v, paths, gate_bias, attn_mask, query_mask, seed)
+    return attend(backend, x if attn_mask is None else forbid_negligible(x, options), options)
 
 
 def _check_once(tensors: tuple[Any, ...], settings: tuple[Any, ...], backend: str) -> Options:
@@ -119,6 +125,7 @@ def _check(tensors: tuple[Any, ...], given: Options, backend: str) -> Options:
         straight_through=given.straight_through,
         add_zero_attn=given.add_zero_attn,
         penalty=given.penalty,
+        relative=given.relative,
         return_edges=given.return_edges,
     )
     checks.check_operands(q, k, v, paths, query_mask, given.enable_gqa)
@@ -137,6 +144,7 @@ def _check(tensors: tuple[Any, ...], given: Options, backend: str) -> Options:
         else checks.check_number("scale", given.scale),
         gate_scale=checks.check_number("gate_scale", given.gate_scale),
         straight_through=given.straight_through and given.gates != "open",
+        relative=given.relative and (given.penalty or given.gates != "open"),
     )
 
 

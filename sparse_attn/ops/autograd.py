@@ -16,7 +16,8 @@ _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? paths, Tensor gate_bias, Tensor? attn_mask, Tensor? query_mask, "
     "Tensor? seed, bool is_causal, SymInt query_offset, float dropout_p, float scale, float gate_scale, "
     "str gates, bool straight_through, str normalize, bool add_zero_attn, bool penalty, bool return_edges, "
-    "str kernel, SymInt[2] window_size=[-1, -1], bool enable_gqa=False, float softcap=0.0"
+    "str kernel, SymInt[2] window_size=[-1, -1], bool enable_gqa=False, float softcap=0.0, "
+    "bool relative=False"
 )
 _SAVED = "Tensor out, Tensor softmax, Tensor? pair_count, Tensor? edges, Tensor? overflowed"
 _UPSTREAM = "Tensor out_grad, Tensor? paths_out_grad, Tensor? penalty_grad, bool wants_bias, bool wants_mask"

@@ -74,13 +74,35 @@ class RandomCall {
     output(b.gate_bias_grad, "gate_bias_grad", {1, s.heads, 1, 1});
     if (!kernel.forward(f, layout, 2) || !kernel.backward(b, layout, 2)) std::abort();
 
-    Results results;
-    for (const auto& [name, values] : outputs_) results[name].assign(values.begin(), values.end());
-    return results;
+    return results();
+  }
+
+  // With q and k in eighths every product is exact, so all kernels find the same edges.
+  Results infer(const Kernel<Real>& kernel, bool decoding, bool sparse) {
+    Forward<Real> f;
+    static_cast<Inputs<Real>&>(f) = inputs_;
+    Shape& s = f.shape;
+    if (decoding) s.queries = std::min<Index>(s.queries, 2);
+    f.q = input<Real>({s.batch, s.heads, s.queries, s.depth}, 8);
+    f.k = input<Real>({s.batch, s.heads / s.group, s.keys, s.depth}, 8);
+    f.k.grouped = true;
+    f.options.relative = sparse;
+    std::vector<std::uint32_t> edges(count({s.batch, s.heads, s.queries, (s.keys + kKeysPerWord - 1) / kKeysPerWord}));
+    f.edges = view(edges.data(), {s.batch, s.heads, s.queries, (s.keys + kKeysPerWord - 1) / kKeysPerWord});
+    output(f.out, "out", {s.batch, s.heads, s.queries, s.value_depth});
+    output(f.softmax, "softmax", {s.batch, s.heads, s.queries, 2});
+    if (!kernel.infer(f, 2)) std::abort();
+    return results();
   }
 
  private:
   using Sizes = std::array<Index, 4>;
+
+  Results results() const {
+    Results all;
+    for (const auto& [name, values] : outputs_) all[name].assign(values.begin(), values.end());
+    return all;
+  }
 
   Index pick(Index most) { return 1 + static_cast<Index>(random_()) % most; }
   bool coin() { return pick(2) == 1; }
@@ -96,9 +118,9 @@ class RandomCall {
   }
 
   template <class T>
-  View<const T> input(Sizes sizes) {
+  View<const T> input(Sizes sizes, Index steps = 1024) {
     const auto values = std::make_shared<std::vector<T>>(count(sizes));
-    for (T& x : *values) x = static_cast<T>(sizeof(T) == 1 ? pick(4) > 1 : static_cast<double>(pick(2047) - 1024) / 1024);
+    for (T& x : *values) x = static_cast<T>(sizeof(T) == 1 ? pick(4) > 1 : static_cast<double>(pick(2 * steps - 1) - steps) / static_cast<double>(steps));
     memory_.push_back(values);
     return view<const T>(values->data(), sizes, pick(4) == 1);
   }
@@ -115,6 +137,17 @@ class RandomCall {
   std::map<std::string, std::vector<Real>> outputs_;
 };
 
+bool are_close(const Results& found, const Results& expected, const char* kernel, unsigned seed) {
+  for (const auto& [name, exact] : expected) {
+    double largest = 1;
+    for (const double x : exact) largest = std::isfinite(x) ? std::max(largest, std::abs(x)) : largest;
+    for (std::size_t n = 0; n < exact.size(); ++n)
+      if (const double x = found.at(name)[n]; x != exact[n] && !(std::abs(x - exact[n]) <= 2e-5 * largest))
+        return std::printf("%s, call %u: %s is %g, not %g\n", kernel, seed, name.c_str(), x, exact[n]), false;
+  }
+  return true;
+}
+
 bool agrees(const Kernel<float>& kernel, unsigned seed) {
   const Layout layout = seed % 8 < 4 ? Layout::kTiny : Layout::kTiled;
   std::vector<std::uint32_t> edges, exact_edges;
@@ -124,14 +157,10 @@ bool agrees(const Kernel<float>& kernel, unsigned seed) {
   for (std::size_t n = 0; n < edges.size(); ++n) flipped += __builtin_popcount(edges[n] ^ exact_edges[n]);
   if (flipped > 1) return std::printf("%s, call %u: %d edges differ\n", kernel.name, seed, flipped), false;
 
-  for (const auto& [name, exact] : RandomCall<double>(seed).run(float64::kernel, layout, edges)) {
-    double largest = 1;
-    for (const double x : exact) largest = std::isfinite(x) ? std::max(largest, std::abs(x)) : largest;
-    for (std::size_t n = 0; n < exact.size(); ++n)
-      if (const double x = found.at(name)[n]; x != exact[n] && !(std::abs(x - exact[n]) <= 2e-5 * largest))
-        return std::printf("%s, call %u: %s is %g, not %g\n", kernel.name, seed, name.c_str(), x, exact[n]), false;
-  }
-  return true;
+  const bool decoding = seed % 3 == 0, sparse = seed % 5 < 3;
+  return are_close(found, RandomCall<double>(seed).run(float64::kernel, layout, edges), kernel.name, seed) &&
+         are_close(RandomCall<float>(seed).infer(kernel, decoding, sparse),
+                   RandomCall<double>(seed).infer(float64::kernel, decoding, sparse), kernel.name, seed);
 }
 
 // Random inputs and unwritten outputs, for the kernels that exist in float alone.

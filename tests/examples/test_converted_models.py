@@ -27,9 +27,9 @@ def test_sparsifying_reports_edges_against_the_change(example, tmp_path, lacking
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
     transformers.BertModel(transformers.BertConfig(**sizes, initializer_range=0.3)).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    converted, untrained, *_, trained = example("sparsify_pretrained")(
+    converted, calibrated, trained = example("sparsify_pretrained")(
         ["--model", str(tmp_path), "--steps", "60"]
     )
     assert converted == pytest.approx({"edges": 1, "cosine": 1, "neighbour": 1}, abs=0.01)
-    assert trained["edges"] < 0.6
-    assert trained["cosine"] > untrained["cosine"]
+    assert trained["edges"] <= calibrated["edges"] < 0.6
+    assert min(trained["cosine"], calibrated["cosine"]) > 0.98

@@ -1,6 +1,7 @@
 """What users of the released docs can have pickled, and the outputs by which to know it again.
 
 `python cases.py write FOLDER` makes the samples, with a release on the path.
+`python cases.py checkpoints FOLDER` saves the state dicts of those samples, likewise.
 `python cases.py read FOLDER OUT` opens them, and writes their outputs to OUT.
 """
 
@@ -25,6 +26,7 @@ PARAMETERS = {
 FRAMES = {"invertible": DRAWS[..., :3], "vae": DRAWS[..., :3], "convolutional": DRAWS.reshape(8, 12, 4, 4)}
 # The first is read before anything has imported the package, and so must register its attention itself.
 NAMES = ["gpt2", "layer", "stack", "constraint", "stock", *PARAMETERS, *FRAMES]
+MODULES = NAMES[:5]
 # The estimators hold tables, which pandas 3 wrote in a form that no earlier pandas reads.
 UNREADABLE = [*PARAMETERS, *FRAMES] if metadata.version("pandas").startswith("2.") else []
 
@@ -75,7 +77,16 @@ def outputs(name, model):
     return np.concatenate([np.ravel(np.asarray(part, float)) for part in parts])
 
 
+def write_checkpoints(folder):
+    modules = {
+        name: pickle.loads(lzma.decompress((folder / f"{name}.pickle.xz").read_bytes())) for name in MODULES
+    }
+    torch.save({name: module.state_dict() for name, module in modules.items()}, folder / "state_dicts.pt")
+
+
 def main(action, folder, target=None):
+    if action == "checkpoints":
+        return write_checkpoints(Path(folder))
     found = {}
     for name in NAMES:
         if action == "read" and name in UNREADABLE:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import crl
 
@@ -40,6 +41,15 @@ def assert_as_stored(name, found):
 def test_a_released_pickle_gives_its_outputs_in_a_new_process(name, folder):
     with np.load(folder / "outputs.npz") as found:
         assert_as_stored(name, found[name])
+
+
+@pytest.mark.parametrize("name", cases.MODULES)
+def test_a_released_state_dict_loads_strictly(name):
+    module = cases.build(name)
+    module.load_state_dict(torch.load(SAMPLES / "state_dicts.pt")[name])
+    if name == "constraint":
+        module.robust = True  # The release's rule.
+    assert_as_stored(name, cases.outputs(name, module))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

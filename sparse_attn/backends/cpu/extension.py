@@ -42,7 +42,7 @@ if not PROBLEM and instruction_set not in INSTRUCTION_SETS:
 
 
 def run(direction: str, *call: Any) -> bool:
-    """Runs the "forward" or "backward" pass, and returns whether all that it computed was finite."""
+    """Runs "forward", "backward" or "infer", and returns whether all that it computed was finite."""
     if PROBLEM:
         raise RuntimeError(PROBLEM)
     return getattr(module, direction)(instruction_set, layout, torch.get_num_threads(), *call)

@@ -22,19 +22,21 @@ from sparse_attn.backends.results import (
 _TASKS = 8  # For the threads to share, where problems add to one mask's gradient. It fixes the sums' order.
 
 
-def forward(x: Operands, options: Options, given_edges: Tensor | None = None) -> ForwardResult:
+def forward(
+    x: Operands, options: Options, given_edges: Tensor | None = None, name: str = "forward"
+) -> ForwardResult:
     result = allocate_forward(x, options)
     if not has_pairs(x):
         return zeroed(result)
-    if extension.run("forward", x, options, given_edges, result):
+    if extension.run(name, x, options, given_edges, result):
         return result
     if masking.may_hide_tokens(x, options):
         x = masking.without_hidden(x, options)
-        if extension.run("forward", x, options, given_edges, result):
+        if extension.run(name, x, options, given_edges, result):
             return result
     if x.q.dtype == torch.float64:
         return result
-    _copy(result, forward(x.to(torch.float64), options))
+    _copy(result, forward(x.to(torch.float64), options, name=name))
     return result._replace(overflowed=x.q.new_ones((), dtype=torch.bool))
 
 

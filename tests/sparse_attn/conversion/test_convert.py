@@ -36,11 +36,13 @@ def test_no_fast_path_skips_the_layer(masks):
         torch.testing.assert_close(model(x, **masks)[:, :1], model(x[:, :1]))
 
 
-def test_a_layer_placed_by_hand_says_how_to_stop_nesting():
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, batch_first=True), 1).eval()
-    convert(model.layers[0])
-    with torch.no_grad(), pytest.raises(TypeError, match="enable_nested_tensor=False"):
-        model(torch.randn(2, 5, 8), src_key_padding_mask=padding(5, 3))
+def test_a_single_layer_takes_the_nested_tensors_of_its_encoder():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, batch_first=True), 2).eval()
+    convert(model.layers[0], gate_bias=0.0)
+    x, mask = torch.randn(2, 5, 8), padding(5, 3)
+    padded = model(x, src_key_padding_mask=mask)  # With gradients, the encoder does not nest.
+    with torch.no_grad():
+        torch.testing.assert_close(model(x, src_key_padding_mask=mask), padded * ~mask[..., None])
 
 
 def test_parameters_hooks_sharing_and_the_generator_stay():

@@ -12,11 +12,29 @@ from ..models import count, padding
 transformers = pytest.importorskip("transformers")
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+OWN_SETTINGS = {
+    "vit": {"image_size": 8, "patch_size": 4},
+    "t5": {"d_kv": 4, "d_ff": 16, "num_decoder_layers": 2, "dropout_rate": 0.0},
+    "gemma2": {"head_dim": 8, "num_key_value_heads": 1, "attn_logit_softcapping": 0.5, "sliding_window": 4},
+    "gpt_oss": {"head_dim": 8, "num_key_value_heads": 1, "num_local_experts": 4},
+    "swin": {
+        "image_size": 8,
+        "patch_size": 1,
+        "embed_dim": 8,
+        "depths": [2],
+        "num_heads": [2],
+        "window_size": 4,
+    },
+}
 MASK = (~padding(7, 4)).long()
 
 
 def build(name, **settings):
-    settings = {**SIZES, "vocab_size": 30, "initializer_range": 0.3, **settings}
+    settings = {**SIZES, "vocab_size": 30, "initializer_range": 0.3, **OWN_SETTINGS.get(name, {}), **settings}
+    if name == "swin":
+        settings = OWN_SETTINGS[name]
+    if name == "gemma2":
+        settings["attn_implementation"] = "eager"  # SDPA has no soft cap.
     config = transformers.AutoConfig.for_model(name, bos_token_id=0, eos_token_id=None, **settings)
     kind = transformers.AutoModelForCausalLM if name in ("gpt2", "llama") else transformers.AutoModel
     return kind.from_config(config).eval()
@@ -41,7 +59,7 @@ def pretrained(lacking):
 @pytest.mark.parametrize("mask", [None, MASK])
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "vit"])
 def test_conversion_changes_no_output(name, mask, ids):
-    dense = build(name, image_size=8, patch_size=4, num_key_value_heads=1)
+    dense = build(name, num_key_value_heads=1)
     sparse = convert(copy.deepcopy(dense))
     inputs = [torch.randn(2, 3, 8, 8)] if name == "vit" else [ids]
     arguments = {} if name == "vit" else {"attention_mask": mask}
@@ -93,7 +111,7 @@ def test_paths_of_a_padded_batch(name, ids):
     model = convert(build(name), gate_bias=-1)
     with record_paths(model, matrix=True) as record:
         weights = model(ids, attention_mask=MASK, output_attentions=True).attentions
-    expected = count([(layer > 0).sum(1).float() for layer in weights], "ee", 7, 0) * MASK[..., None]
+    expected = count([(layer > 0).sum(1).float() for layer in weights], "ee", 7, 0)
     assert torch.equal(record.path_matrix, expected)
     assert check_graph(model, ids, attention_mask=MASK)
 
@@ -129,11 +147,71 @@ def test_a_model_that_shares_the_config_stays_dense(ids):
     torch.testing.assert_close(teacher(ids, attention_mask=MASK)[0], expected)
 
 
-def test_what_is_not_supported_is_named(ids):
-    with pytest.raises(TypeError, match="MPNetAttention does not use the attention interface"):
-        convert(build("mpnet"))
-    with pytest.raises(ValueError, match="softcap"):
-        convert(build("gemma2", head_dim=8, num_key_value_heads=2))(ids)
+@pytest.mark.parametrize("implementation", ["eager", "sdpa", "flex_attention"])
+def test_a_sibling_cannot_make_the_model_dense(implementation, ids):
+    teacher = build("llama")
+    student = convert(type(teacher)(teacher.config).eval(), gate_bias=0.0)
+    expected = student(ids, attention_mask=MASK).logits
+    teacher.set_attn_implementation(implementation)
+    with torch._dynamo.config.patch(disable=True):  # Transformers would compile flex attention's mask.
+        torch.testing.assert_close(student(ids, attention_mask=MASK).logits, expected)
+
+
+def test_the_masks_of_flash_attention_are_never_misread(ids):
+    model = build("llama")
+    expected = model(ids, attention_mask=MASK).logits
+    model.config._attn_implementation = "flash_attention_2"
+    torch.testing.assert_close(convert(model)(ids, attention_mask=MASK).logits, expected)
+    model.config._attn_implementation = "flash_attention_2"
+    with pytest.raises(RuntimeError, match="cannot read the masks"):
+        model(ids)
+
+
+def test_a_single_layer(ids):
+    model = build("llama")
+    dense = model(ids, output_hidden_states=True).hidden_states
+    convert(model.model.layers[1], gate_bias=0.0)
+    sparse = model(ids, output_hidden_states=True).hidden_states
+    assert torch.equal(sparse[1], dense[1])
+    assert not torch.allclose(sparse[2], dense[2], atol=0.1)
+    torch.testing.assert_close(model(ids[:, :3]).logits, model(ids).logits[:, :3])
+
+
+@pytest.mark.parametrize("name", ["t5", "gemma2", "gpt_oss", "gpt2"])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_biases_caps_sinks_and_weights_get_the_stock_gradients(name, checkpointed, ids):
+    def gradients(model):
+        inputs = {"decoder_input_ids": ids[:, :5]} if name == "t5" else {}
+        result = model(ids, attention_mask=MASK, output_attentions=True, use_cache=False, **inputs)
+        weights = result.encoder_attentions if name == "t5" else result.attentions
+        loss = (result[0][:, :4] * direction).sum()
+        return loss, torch.autograd.grad(loss, [*model.parameters(), *weights])
+
+    dense, direction = build(name, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0).train(), torch.randn(4, 1)
+    dense.set_attn_implementation("eager")
+    sparse = convert(copy.deepcopy(dense), gates="open")
+    if checkpointed:
+        sparse.gradient_checkpointing_enable()
+    torch.testing.assert_close(gradients(sparse), gradients(dense), rtol=1e-3, atol=1e-4)
+
+
+def test_swins_shifted_windows_stay_apart():
+    model = convert(build("swin"), gate_bias=0.0)
+    images, dense = torch.randn(2, 3, 8, 8), build("swin")
+    dense.set_attn_implementation("eager")
+    hidden = dense(images, output_attentions=True).attentions[-1] < 1e-30
+    weights = model(images, output_attentions=True).attentions[-1]
+    assert hidden.any()
+    assert weights.any()
+    assert not weights[hidden].any()
+
+
+def test_a_refusal_names_the_layer_and_changes_nothing():
+    model = torch.nn.ModuleList([build("bert"), build("mpnet")])
+    before = pickle.dumps(model[0].config), list(model.state_dict())
+    with pytest.raises(TypeError, match="MPNetSelfAttention does not use the attention interface"):
+        convert(model)
+    assert (pickle.dumps(model[0].config), list(model.state_dict())) == before
 
 
 @pytest.mark.slow

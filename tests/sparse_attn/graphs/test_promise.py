@@ -36,11 +36,10 @@ def test_check_graph_passes_honest_models(build, lengths, arguments):
     model, inputs = build(), [torch.randn(3, length, WIDTH) for length in lengths]
     state = repr(model), torch.get_rng_state()
     check = check_graph(model, inputs, **arguments)
-    real = check.path_matrix.any(2)
     assert check
     assert "ok" in repr(check)
-    assert (check.path_matrix[real] == 0).any()
-    assert torch.equal(check.jacobian[real] > 0, check.path_matrix[real] > 0)
+    assert (check.path_matrix == 0).any()
+    assert torch.equal(check.jacobian > 0, check.path_matrix > 0)
     assert all(module.training for module in model.modules())
     assert repr(model) == state[0]
     assert torch.equal(torch.get_rng_state(), state[1])
@@ -57,14 +56,26 @@ def test_check_graph_takes_tokens_first():
     [
         lambda: Wired(lambda f, x: f(0, x + x.roll(1, 1))),
         lambda: Wired(lambda f, x: f(0, x + x.roll(1, 1).detach())),
+        lambda: Wired(lambda f, x: f(0, x + x.roll(1, 1)).detach()),
         lambda: encoder(1, normalize="all"),
     ],
-    ids=["mixing outside attention", "hidden from autograd", "softmax over all keys"],
+    ids=["mixing outside attention", "hidden from autograd", "no gradient at all", "softmax over all keys"],
 )
 def test_check_graph_finds_leaks(build):
     check = check_graph(build(), torch.randn(3, 6, WIDTH))
     assert not check
     assert f"leaks: {check.leaks.sum()} of" in repr(check)
+
+
+def test_a_flipped_gate_excuses_only_the_outputs_behind_it():
+    """Token 1 mixes into token 2 unseen. The smallest nudge of it also decides whether it reads itself."""
+    model = Wired(lambda f, x: f(0, x) + x.roll(1, 1).detach() * (torch.arange(3) == 2)[:, None])
+    layer, x = model.layers[0], torch.randn(8, 3, WIDTH)
+    layer.in_proj_weight.data = torch.eye(WIDTH).repeat(3, 1) * torch.tensor([1.0] + [0.0] * 7)
+    x[..., 0], layer.gate_bias = torch.tensor([0.0, 1.0, 0.0]), -1.0
+    check = check_graph(model, x)
+    assert check.flipped[:, 1].any()
+    assert check.leaks[:, 2, 1].all()
 
 
 def test_check_graph_names_what_is_not_tokens():

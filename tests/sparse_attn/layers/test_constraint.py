@@ -38,6 +38,29 @@ def test_a_spike_does_not_hijack_the_multiplier(spike):
     assert constraint.multiplier < 0.9
 
 
+@pytest.mark.parametrize("mean", [0.9, 1.1])
+def test_micro_batches_move_the_multiplier_as_their_mean_does(mean):
+    """Most of these squared errors are far below their mean."""
+    errors = torch.randn(400).square()
+    noisy, steady = LossConstraint(1.0, multiplier=1), LossConstraint(1.0, multiplier=1)
+    for error in [*(errors * mean / errors.mean()), *torch.ones(100)]:
+        noisy(torch.tensor(0.0), error)
+    for error in [*torch.full([400], mean), *torch.ones(100)]:
+        steady(torch.tensor(0.0), error)
+    assert steady.log_multiplier.item() == pytest.approx(0.02 * 400 * (mean - 1), rel=1e-3)
+    assert noisy.log_multiplier.item() == pytest.approx(steady.log_multiplier.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("target", "loss", "robust", "violation"),
+    [(1, 2, False, 1), (1, 2, True, 2 / 3), (1, 50, False, 2), (-2, -3, False, -0.5), (0, 1e-3, False, 2)],
+)
+def test_the_step_of_the_multiplier(target, loss, robust, violation):
+    constraint = LossConstraint(target, smoothing=0, multiplier=1, robust=robust)
+    constraint(torch.tensor(0.0), torch.tensor(float(loss)))
+    assert constraint.log_multiplier.item() == pytest.approx(0.02 * violation)
+
+
 def test_the_multiplier_stays_within_its_limits_and_is_saved():
     constraint, restored = LossConstraint(1.0, rate=1, multiplier=1, limits=(0.5, 2)), LossConstraint(0.0)
     for _ in range(50):
@@ -78,14 +101,14 @@ def unpickled(dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("make", [cast, built_in, assigned, unpickled])
 def test_the_multiplier_adapts_in_a_half_precision_model(make, dtype):
-    """The violation is 2·(3 - 4) / (3 + 4) throughout, and its moving average starts at 0."""
+    """The violation is (3 - 4) / 4 throughout, and its moving average starts at 0."""
     constraint, start = make(dtype), torch.tensor(math.log(2**20))
     start = (start if make in (cast, built_in) else start.to(dtype)).item()
     losses = torch.tensor([30, 3 / 32], dtype=dtype)
     assert constraint(*losses).item() == pytest.approx(30 - math.exp(start) / 32)
     for _ in range(99):
         constraint(*losses)
-    moved = -0.02 * 2 / 7 * sum(1 - 0.9**step for step in range(1, 101))
+    moved = -0.02 / 4 * sum(1 - 0.9**step for step in range(1, 101))
     assert constraint.multiplier.item() == pytest.approx(math.exp(start + moved), rel=1e-4)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from sparse_attn import SparseCausalAttention
+from sparse_attn import SparseCausalAttention, SparseTransformer
 
 
 def twins(**arguments):
@@ -142,6 +142,28 @@ def test_a_stock_encoder_layer_does_not_skip_it_in_eval():
     x = torch.randn(1, 5, 12)
     with torch.no_grad():
         torch.testing.assert_close(block(x)[:, :1], block(x[:, :1]))
+
+
+def test_a_stack_runs_the_hooks_of_its_layers():
+    stack, tokens, shapes = SparseTransformer(8, 2, 1).eval(), torch.randn(16, 5, 8), []
+    attention, expected = stack.blocks[0].attention, stack(tokens)
+    attention.register_forward_pre_hook(lambda _, inputs: shapes.extend(x.shape for x in inputs))
+    attention.register_full_backward_hook(lambda *_: shapes.append("backward"))
+    result = stack(tokens)
+    torch.testing.assert_close(result, expected)
+    (result.tokens.sum() + result.logit_loss).backward()
+    assert shapes == [tokens.shape] * 3 + ["backward"]
+    attention.register_forward_hook(lambda _, __, output: (0 * output[0], None))
+    ablated = stack(tokens)
+    torch.testing.assert_close(ablated.tokens, tokens + stack.blocks[0].feedforward(tokens))
+    assert ablated.path_loss == expected.path_loss
+
+
+def test_each_heads_weights_have_the_gradient_of_the_output():
+    layer, x = SparseCausalAttention(4, 1, bias=False, batch_first=True), torch.randn(2, 9, 4)
+    (out, weights), direction = layer(x, x, x, average_attn_weights=False), torch.randn(2, 9, 4)
+    values = layer.out_proj(x @ layer.in_proj_weight[8:].T)
+    torch.testing.assert_close(torch.autograd.grad(out, weights, direction)[0][:, 0], direction @ values.mT)
 
 
 def test_ranks_draw_different_edges(monkeypatch):

@@ -1,7 +1,10 @@
+import math
+import pickle
+
 import pytest
 import torch
 
-from sparse_attn import SparseTransformer
+from sparse_attn import LossConstraint, SparseTransformer, TransformerResult
 
 
 def test_paths_are_the_product_of_the_layers_adjacencies(monkeypatch):
@@ -78,6 +81,53 @@ def test_annealing_does_not_recompile():
     stack.gate_bias = -100
     with torch.compiler.set_stance("fail_on_recompile"):
         assert compiled(x).path_loss == 5
+
+
+@pytest.mark.parametrize("layers", [2, 6, 40])
+@pytest.mark.parametrize("matrix", [False, True])
+def test_counts_at_any_depth(layers, matrix):
+    """Token 0 reads only itself and the context, in one head. The other 15 read each other in all four."""
+    forbidden = torch.ones(4, 16, 17, dtype=torch.bool)
+    forbidden[:, 1:, 1:16] = forbidden[0, 0, 0] = forbidden[0, 0, 16] = False
+    stack, x = SparseTransformer(8, 4, layers, gates="open"), torch.randn(1, 17, 8)
+    result = stack(x[:, :16], x[:, 16:], attn_mask=forbidden, matrix=matrix)
+    total = 15 * 61**layers + 2 ** (layers + 1) - 1
+    assert result.log_path_loss.item() == pytest.approx(math.log(total))
+    assert result.path_loss.item() == pytest.approx(total if layers < 40 else math.inf, rel=1e-5)
+    if matrix:
+        assert result.path_matrix[0, 0].tolist() == pytest.approx([2**layers] + [0] * 15 + [2**layers - 1])
+        assert torch.equal(result.path_matrix[0] > 0, ~forbidden[0])
+
+
+@pytest.mark.parametrize("layers", [8, 24])
+def test_a_deep_path_loss_has_a_gradient_that_adam_can_square(layers):
+    stack = SparseTransformer(8, 8, layers, 8)
+    result, weights = stack(torch.randn(1, 64, 8)), stack.blocks[0].attention.in_proj_weight
+    (logarithmic,) = torch.autograd.grad(result.log_path_loss, weights, retain_graph=True)
+    LossConstraint(0.1)(result.path_loss, 0 * result.tokens.sum()).backward()
+    assert logarithmic.any()
+    torch.testing.assert_close(weights.grad / 2**30, logarithmic)
+    assert all(weight.grad.square().isfinite().all() for weight in stack.parameters())
+
+
+def test_the_result_is_a_tuple_of_four_with_the_logarithm_beside_it():
+    stack, x = SparseTransformer(8, 1, 2), torch.randn(3, 5, 8)
+    with torch.no_grad():
+        result = stack(x, matrix=True)
+    _, path_loss, _, matrix = result
+    torch.testing.assert_close(result.log_path_loss, matrix.sum((1, 2)).log().mean())
+    assert pickle.loads(pickle.dumps(result)).log_path_loss == result.log_path_loss
+    assert TransformerResult(*result).log_path_loss == path_loss.log()
+
+
+def test_the_logarithm_leaves_compiled_code():
+    stack, x = SparseTransformer(8, 1, 1).eval(), torch.randn(3, 5, 8)
+    assert torch.compile(stack, backend="eager", fullgraph=True)(x).log_path_loss == stack(x).log_path_loss
+
+
+def test_training_on_the_paths_in_eval_warns():
+    with pytest.warns(RuntimeWarning, match="no gradient"):
+        SparseTransformer(8, 1, 1).eval()(torch.randn(3, 5, 8)).log_path_loss.backward()
 
 
 def test_an_empty_batch_has_zero_losses():

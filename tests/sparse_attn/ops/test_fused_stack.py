@@ -38,6 +38,7 @@ def results(stack, x, count=None, **arguments):
     return [*parts, *torch.autograd.grad(loss, [x, *stack.parameters()])]
 
 
+@pytest.mark.filterwarnings("ignore:In eval")
 @pytest.mark.parametrize("instruction_set", extension.INSTRUCTION_SETS or ["missing"])
 @pytest.mark.parametrize("seed", range(24))
 def test_it_is_as_accurate_as_the_blocks(instruction_set, monkeypatch, seed):
