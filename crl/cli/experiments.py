@@ -30,8 +30,9 @@ def simulate(
     system: Annotated[
         str,
         typer.Argument(
-            help="For params: dual_particle, local_particle, springs, bounce, predator_prey, motor or "
-            "oscillator. For mixing: regimes, which also writes a file of steady recordings for each regime."
+            help="For params: dual_particle, local_particle, springs, bounce, predator_prey, motor, rotors, "
+            "genes, wind, tanks or oscillator. For mixing: regimes, which also writes a file of steady "
+            "recordings for each regime."
         ),
     ],
     output: Annotated[
@@ -57,9 +58,10 @@ def reproduce(
     name: Annotated[
         str,
         typer.Argument(
-            help="For ParameterVAE: parameters, spare, oscillator, ball-drops, comparison, logit-ablation or "
-            "kl-ablation. For MechanismMoE: synthetic, sample-efficiency, impurity, sparse, cart-pole, gait, "
-            "performers or vehicles."
+            help="For ParameterVAE: parameters, noise, spare, oscillator, ball-drops, comparison, "
+            "logit-ablation, kl-ablation or time. For MechanismMoE: synthetic, sample-efficiency, impurity, "
+            "sparse, cart-pole, poster, contacts, regime-noise, least-squares, nctrl, gait, gait-baselines, "
+            "performers, vehicles or vehicle-baselines."
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for NAME.csv.")] = Path(

@@ -32,6 +32,10 @@ Seed = Annotated[int, _training(min=0, help="The same seed gives the same result
 Device = Annotated[str, _training(help="cpu, or cuda for a GPU.")]
 Restarts = Annotated[int, _training(min=1, max=100, help="Independent starts, of which the best is kept.")]
 Steps = Annotated[int, _training(min=1, help="The most steps in a phase. Fewer are quicker and rougher.")]
+Forbid = Annotated[Names, _training(metavar="SOURCE=TARGET", help="An edge to keep out. Repeat it.")]
+Require = Annotated[
+    Names, _training(metavar="SOURCE=TARGET", help="An edge to keep in. Repeat it.")
+]
 
 
 @with_reading_options()
@@ -57,6 +61,8 @@ def params(
         int | None,
         _training(min=1, max=16, help="Frames that a step reads. By default, the least that serves."),
     ] = None,
+    forbid: Forbid = None,
+    require: Require = None,
     restarts: Restarts = 2,
     max_steps: Steps = 3000,
     seed: Seed = 0,
@@ -72,6 +78,7 @@ def params(
         from crl.runs.commands import find_parameters
 
         settings: Any = {"n_restarts": restarts, "max_steps": max_steps, "verbose": True, "device": device}
+        settings |= _edges(forbid=forbid, require=require)
         finished = find_parameters(
             _request(context, reading),
             files,
@@ -101,6 +108,12 @@ def mixing(
         _training(min=1, help="Variables that describe a frame. By default 8, or as many as there are."),
     ] = None,
     lag: Annotated[int, _training(min=1, max=16, help="Frames that a step reads.")] = 2,
+    encoder: Annotated[
+        str, _training(help="auto, invertible or vae learn the latents. With identity, they are the columns.")
+    ] = "auto",
+    gates: Annotated[str, _training(help="fixed, or state for edges that come and go.")] = "fixed",
+    forbid: Forbid = None,
+    require: Require = None,
     restarts: Restarts = 6,
     max_steps: Steps = 1500,
     seed: Seed = 0,
@@ -121,7 +134,8 @@ def mixing(
         from crl.runs.commands import find_mixing
 
         settings: Any = {"n_restarts": restarts, "max_steps": max_steps, "verbose": True, "device": device}
-        model = MechanismMoE(n_latents or 0, lag, seed, **settings)
+        settings |= _edges(forbid=forbid, require=require)
+        model = MechanismMoE(n_latents or 0, lag, seed, encoder=encoder, gates=gates, **settings)
         finished = find_mixing(_request(context, reading), pairs, on, active or [], model)
     raise typer.Exit(0 if finished else DIVERGED)
 
@@ -140,6 +154,16 @@ def apply(
         from crl.runs import commands
 
         commands.apply(_request(context, reading), run, files)
+
+
+def _edges(**options: Names) -> dict[str, Any]:
+    edges = {}
+    for option, texts in options.items():
+        pairs = [tuple(end.strip() for end in text.split("=")) for text in texts or ()]
+        if not all(len(pair) == 2 and all(pair) for pair in pairs):
+            raise ValueError(f"Write each --{option} as SOURCE=TARGET, with the names of two columns.")
+        edges[option] = pairs or ()
+    return edges
 
 
 def _request(context: typer.Context, reading: dict[str, Any]) -> "Request":

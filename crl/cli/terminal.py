@@ -27,6 +27,7 @@ def plain_errors(after_interruption: str = "") -> Iterator[None]:
             message = _out_of_memory(error, fits="--resume" in after_interruption)
         elif isinstance(error, OSError | ValueError):
             message = re.sub(r"\bn_(params|latents)\b", r"--n-\1", str(error))
+            message = re.sub(r'\bencoder="(\w+)"', r"--encoder \1", message)
         else:
             raise
         say(f"Error: {message}", err=True)

@@ -80,6 +80,7 @@ class ClockFinder:
             self._check_first_column(counters)
 
         used = list(parts) or (self._date_and_time(clocks, chosen) if chosen is not None else frames[:1])
+        times: Floats | None
         if parts:
             times = self._add_up(parts)
         elif len(used) == 2:

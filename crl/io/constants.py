@@ -33,7 +33,7 @@ def find_residues(
         return faint
     faint[count:] = False  # A drive is named as one, and may well be noise.
     largest = max(np.nanmax(np.abs(piece.values)) for piece in pieces)
-    for n in np.flatnonzero(faint):
+    for n in np.flatnonzero(faint).tolist():
         known = [each for piece in pieces if len(each := _known(piece, n))]
         faint[n] = layout.columns[n] not in meant and is_residue(known, largest)
     return faint

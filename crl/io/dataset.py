@@ -30,7 +30,9 @@ class Dataset:
         In seconds, or in rows if the files state no rate.
     groups : list of str
         The recording that each comes from.
-    columns : tuple of str
+    columns, input_names : tuple of str
+    token_names : tuple of str
+        The objects' names, or else the columns'. An estimator's `fit` takes them as `names`.
     rate : float or None
         Frames a second, if the files say.
     labels : DataFrame
@@ -81,6 +83,14 @@ class Dataset:
     @property
     def columns(self) -> tuple[str, ...]:
         return self._layout.columns
+
+    @property
+    def token_names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self._layout.objects) or self.columns
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self._layout.inputs
 
     @property
     def rate(self) -> float | None:

@@ -30,7 +30,7 @@ def choose_rate(pieces: Sequence[Piece], moving: NDArray[np.intp], names: Sequen
             frequency = _fastest_signal(column) * piece.rate
             if 2 * frequency > rate and piece.rate > SLOWER * rate:
                 raise ValueError(
-                    f"{pieces[rates.argmin()].recording} has {rate:.4g} frames a second, at which the fast "
+                    f"{pieces[int(rates.argmin())].recording} has {rate:.4g} frames a second, at which the fast "
                     f"changes of {name!r} in {piece.recording} would be lost. Leave the slower recordings "
                     f"out, or accept that with --rate {rate:g}."
                 )
@@ -45,8 +45,8 @@ def _smooth_stride(survey: list[Floats], moving: NDArray[np.intp]) -> int:
     stride, length = 1, np.median([len(x) for x in survey])
     while len(surveyed) and (longer := stride + max(1, stride // 4)) <= length / _LEAST_FRAMES:
         steps = [np.diff(x[::longer], axis=0) for x in survey]
-        squares = sum(np.einsum("tc,tc->c", step, step) for step in steps)[surveyed] / sum(map(len, steps))
-        if np.quantile(np.sqrt(squares / spread), _LIVELY) > _LARGEST_STEP:
+        squares = np.sum([np.einsum("tc,tc->c", step, step) for step in steps], 0) / sum(map(len, steps))
+        if np.quantile(np.sqrt(squares[surveyed] / spread), _LIVELY) > _LARGEST_STEP:
             break
         stride = longer
     return stride

@@ -68,8 +68,8 @@ def regularise(piece: Piece, notes: Notes, wanted_rate: float | None) -> Iterato
         return
     cuts = np.flatnonzero((np.diff(rows) > 1) | ~joined[rows[:-1]]) + 1
     notes.add(Kind.LONG_GAPS, name, len(cuts))
-    notes.add(Kind.INCOMPLETE_ENDS, name, len(times) - 1 - np.ptp(rows))
-    notes.add(Kind.ROWS_IN_GAPS, name, np.ptp(rows) + 1 - len(rows))
+    notes.add(Kind.INCOMPLETE_ENDS, name, len(times) - 1 - int(np.ptp(rows)))
+    notes.add(Kind.ROWS_IN_GAPS, name, int(np.ptp(rows)) + 1 - len(rows))
     ordinary = steps[np.abs(steps / usual - 1) < 0.55]
     usual = float(ordinary.mean()) if len(ordinary) else usual
     for first, end in pairwise([0, *cuts, len(rows)]):

@@ -109,7 +109,7 @@ def _from_numbers(table: Table, column: int, values: Floats, layout: Layout) -> 
             return values * DAY
         unclear = _is_among(step * DAY, _SLOW_STEPS)
     else:
-        unclear = high < 2 and _is_among(step * DAY, np.array([1, 2, 5, 10, 60]))
+        unclear = bool(high < 2) and _is_among(step * DAY, np.array([1, 2, 5, 10, 60]))
     if unclear:
         flags = (shlex.quote(f"{name}={unit}") for unit in ("days", "s"))
         raise table.error(

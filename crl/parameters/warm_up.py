@@ -75,8 +75,8 @@ def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Tr
     # Among rare events, a parameter that is free to roam often settles on noise, and its object goes without.
     one_each = has_rare_events(train) and encoder.sizes.params >= encoder.sizes.tokens
     with encoder.confined() if one_each else nullcontext():
-        # A slope that is linear in the state cannot take a different sign in each region of it. Starting there
-        # keeps a parameter from coming out multiplied by the sign of a variable that seldom crosses zero.
+        # A slope that is linear in the state cannot take a different sign in each region of it. Starting
+        # there keeps a parameter from coming out multiplied by the sign of a variable that seldom crosses 0.
         # That fit is quick but has local optima, so it is tried several times.
         attempts = []
         for _ in range(_ATTEMPTS):

@@ -58,7 +58,7 @@ def find_parameters(request: Request, files: list[str], model: ParameterVAE) -> 
         wanted = settings.Settings(request.command, data.plan, [], resuming.fingerprint(model, [data]))
         if (converged := run.prepare(wanted, [data])) is not None:
             return converged
-        run.fit(model, data.X, data.inputs, data.groups)
+        run.fit(model, data, data.X, data.inputs, data.groups)
         if run.leads:
             _write(request, parameters.answer(model, data), {"The data": data}, model, wanted)
         return model.diagnose().stop_reason is None
@@ -89,7 +89,7 @@ def find_mixing(
         wanted = settings.Settings(request.command, steady.plan, active, problem)
         if (converged := run.prepare(wanted, both)) is not None:
             return converged
-        run.fit(model, steady.X, regime_of, steady.inputs, steady.groups)
+        run.fit(model, steady, steady.X, regime_of, steady.inputs, steady.groups)
         if run.leads:
             described = {"The recordings that were followed": drifting, "The regimes' recordings": steady}
             _write(request, mixing.answer(model, drifting, active), described, model, wanted)
@@ -147,9 +147,12 @@ class _Run:
 
         return self._as_leader(decide)
 
-    def fit(self, model: Any, *data: Any) -> None:
+    def fit(self, model: Any, data: Dataset, *arguments: Any) -> None:
+        names = {"names": data.token_names, "input_names": data.input_names}
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # The report says the same.
-            model.fit(*data, checkpoint=self.folder.checkpoint, distributed=dist.is_initialized())
+            model.fit(
+                *arguments, **names, checkpoint=self.folder.checkpoint, distributed=dist.is_initialized()
+            )
 
     def _as_leader(self, decide: Callable[[], bool | None]) -> bool | None:
         """The first rank alone looks at the folder. The others wait, and get its answer or its error."""
@@ -217,7 +220,8 @@ def _write(
     page.heading(REPEAT)
     page.code(request.command)
     chosen = {**model.get_params(), "lag": getattr(model, "lag_", model.lag)}
-    page.paragraph(", ".join(f"{name} {value}" for name, value in chosen.items() if name != "verbose") + ".")
+    shown = {name: value for name, value in chosen.items() if name != "verbose" and value != ()}
+    page.paragraph(", ".join(f"{name} {value}" for name, value in shown.items()) + ".")
     page.paragraph(f"sparse-attn {_version()}, torch {torch.__version__}, {torch.get_num_threads()} threads.")
     with files.writing() as draft:
         write_table(draft(output / answer.file), answer.table)

@@ -37,7 +37,7 @@ def answer(model: ParameterVAE, data: Dataset) -> Answer:
 
     count = 1 + int(np.sum(np.cumsum([len(x) for x in X]) < _STEPS_SURVEYED))
     graphs = np.concatenate(list(model.local_graphs(X[:count], inputs and inputs[:count])))
-    tokens = [name for name, _ in data._layout.objects] or list(data.columns)
+    tokens = list(data.token_names)
     diagnosis = model.diagnose()
     headline, findings = _headline(diagnosis), _findings(diagnosis, graphs.mean(0), tokens)
 
@@ -105,7 +105,7 @@ def _draw(
     acted_on = graphs[:, :, len(tokens) : len(tokens) + len(names)].mean((0, 2))
     shown = np.sort(np.argsort(-acted_on, kind="stable")[:_MOST_TOKENS_DRAWN])
     rows, others = [short(tokens[n]) for n in shown], np.arange(len(tokens), graphs.shape[2])
-    columns = [*rows, *names, *map(short, data._layout.inputs)]
+    columns = [*rows, *names, *map(short, data.input_names)]
     figure = new_figure(min(9.5, 3.5 + 0.45 * len(columns)), min(9, 2 + 0.45 * len(rows)))
     plots.plot_graph(graphs[:, shown][..., [*shown, *others]], rows, columns, figure.subplots())
     part = (

@@ -212,7 +212,7 @@ def _count_other_rows(outline: Outline, header: Header | None, notes: Notes) -> 
     left[body] = False
     empty, heads = left & (outline.filled == 0), np.isin(grid.lines, header.lines if header else [])
     within = grid.lines < grid.lines[body[-1]]
-    spellings = [outline.cells(row) for row in np.flatnonzero(heads)]
+    spellings = [outline.cells(row) for row in np.flatnonzero(heads).tolist()]
     for row in np.flatnonzero(left & ~empty & within)[:: 1 if spellings else len(left)]:
         heads[row] |= row > body[0] and outline.cells(row) in spellings
     comments = left & outline.comment & ~heads

@@ -77,7 +77,9 @@ def read_header(rows: Sequence[HeaderRow], body: Body, given: bool) -> Header | 
         )
     wide = [row for row in rows if _spans(row, body)]
     wide = [row for row in wide if not row.comment] or wide
-    wide = [row for n, row in enumerate(wide) if n == 0 or not _holds_units(row)] or list(rows[-1:] * given)
+    wide = [row for n, row in enumerate(wide) if n == 0 or not _holds_units(row)]
+    if given and not wide:
+        wide = list(rows[-1:])
     if not wide:
         return None
     base = _choose_names(wide, body)

@@ -198,7 +198,7 @@ class Outline:
         for block in np.split(rows, np.searchsorted(rows, headings)):
             if fits[block].any():
                 place = np.searchsorted(headings, block[0]) - 1
-                row = (
+                row = int(
                     headings[place]
                     if place >= 0
                     else np.searchsorted(self.grid.lines, below or 0, "right") - 1

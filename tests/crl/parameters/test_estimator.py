@@ -120,7 +120,7 @@ def test_a_diverging_run_stops_and_keeps_its_last_good_weights(quick):
 def test_a_run_that_diverges_at_once_still_returns(quick, recipe):
     with (
         mock.patch.object(likelihood, "balanced_mean", lambda nll, *_: nll.sum() * np.nan),
-        mock.patch("crl.parameters.encoder.Posterior.divergence", lambda _: torch.tensor(np.nan)),
+        mock.patch("crl.parameters.encoder.Posterior.divergence", return_value=torch.tensor(np.nan)),
         pytest.warns(ConvergenceWarning),
     ):
         model = quick(recipe=recipe, max_steps=9).fit(X)

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from crl import io, metrics
+from crl import io, load, metrics
 from crl.cli import app
 from crl.systems import simulate
 from crl.training.step import Step
@@ -70,6 +70,24 @@ def test_a_simulation_reads_back(suffix):
     np.testing.assert_allclose(np.array(data.X)[..., order], runs.states, rtol=1e-6)
     np.testing.assert_allclose(data.inputs, runs.inputs, rtol=1e-6)
     assert "--overwrite" in crl(f"simulate motor -o m.{suffix}", 2)
+
+
+def test_edges_are_forbidden_and_required_by_their_columns_names():
+    crl("simulate motor -o m.csv -n 8 --steps 20")
+    edges = "--forbid current=load_speed --require 'input_0 = shaft_torque'"
+    crl(f"params m.csv -o run --lag 1 {QUICK} {edges}")
+    data = io.read("m.csv")
+    graphs, place = load("run").local_graphs(data.X, data.inputs), data.token_names.index
+    assert not graphs[..., place("load_speed"), place("current")].any()
+    assert graphs[..., place("shaft_torque"), -1].all()
+    assert "SOURCE=TARGET" in crl("params m.csv -o other --forbid current", 2)
+    assert "'curent'" in crl("params m.csv -o other --forbid curent=load_speed", 2)
+
+    crl("simulate regimes -o r.csv -n 4 --steps 30")
+    line = f"mixing --regime a=r_regime_0.csv --regime b=r_regime_1.csv --on r.csv {QUICK} --forbid x0=x1"
+    assert "--encoder identity" in crl(f"{line} -o learnt", 2)
+    crl(f"{line} -o columns --encoder identity --gates state")
+    assert not load("columns").graphs()[:, 1, [0, 4]].any()
 
 
 def test_objects_from_a_table_equal_those_of_an_array():
