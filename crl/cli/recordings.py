@@ -33,9 +33,7 @@ Device = Annotated[str, _training(help="cpu, or cuda for a GPU.")]
 Restarts = Annotated[int, _training(min=1, max=100, help="Independent starts, of which the best is kept.")]
 Steps = Annotated[int, _training(min=1, help="The most steps in a phase. Fewer are quicker and rougher.")]
 Forbid = Annotated[Names, _training(metavar="SOURCE=TARGET", help="An edge to keep out. Repeat it.")]
-Require = Annotated[
-    Names, _training(metavar="SOURCE=TARGET", help="An edge to keep in. Repeat it.")
-]
+Require = Annotated[Names, _training(metavar="SOURCE=TARGET", help="An edge to keep in. Repeat it.")]
 
 
 @with_reading_options()

@@ -30,9 +30,9 @@ def choose_rate(pieces: Sequence[Piece], moving: NDArray[np.intp], names: Sequen
             frequency = _fastest_signal(column) * piece.rate
             if 2 * frequency > rate and piece.rate > SLOWER * rate:
                 raise ValueError(
-                    f"{pieces[int(rates.argmin())].recording} has {rate:.4g} frames a second, at which the fast "
-                    f"changes of {name!r} in {piece.recording} would be lost. Leave the slower recordings "
-                    f"out, or accept that with --rate {rate:g}."
+                    f"{pieces[int(rates.argmin())].recording} has {rate:.4g} frames a second, at which the "
+                    f"fast changes of {name!r} in {piece.recording} would be lost. Leave the slower "
+                    f"recordings out, or accept that with --rate {rate:g}."
                 )
             if frequency:
                 stride = max(1, min(stride, int(rate / frequency / _FRAMES_A_CYCLE)))

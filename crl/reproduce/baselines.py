@@ -72,5 +72,5 @@ _SWITCHED = ("synthetic", _POOLED, "sparse", "contacts", "cart-pole")
 
 EXPERIMENTS = {
     "least-squares": Experiment(fit_least_squares, [{"system": name} for name in _TASKS], 3),
-    "nctrl": Experiment(fit_nctrl, [{"system": name} for name in _SWITCHED], 1),
+    "nctrl": Experiment(fit_nctrl, [{"system": name} for name in _SWITCHED], 3),
 }

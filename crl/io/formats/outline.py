@@ -35,7 +35,7 @@ class Grid(NamedTuple):
 
     source: str
     columns: list[Cells]
-    lines: Rows  # A sheet's empty rows are left out.
+    lines: np.ndarray  # A sheet's empty rows are left out.
     widths: np.ndarray  # How many cells each row has, with the empty ones.
     separator: str | None = None
     spaced: Sequence[str] = ()  # The first lines as written, where white space separates the cells.
