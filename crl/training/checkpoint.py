@@ -61,7 +61,8 @@ class Checkpoint(Callback):
 
 
 def _shapes(weights: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(weight.shape) for name, weight in weights.items()}
+    """Without the settings of the gates, which format 1 lacks."""
+    return {name: tuple(weight.shape) for name, weight in weights.items() if "_extra_state" not in name}
 
 
 def _to_tree(phase: Phase) -> dict[str, Any]:

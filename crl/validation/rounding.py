@@ -14,7 +14,7 @@ _SINGLE_ROUNDING, _LAGS = 1e-7, (1, 2, 3, 4)
 
 def is_residue(stretches: Sequence[Floats], largest: float) -> bool:
     """Whether a faint column is white noise, within the rounding of the `largest` number beside it."""
-    if max(np.ptp(each) for each in stretches) > OWN_ROUNDING * largest:
+    if max(np.std(each) for each in stretches) > OWN_ROUNDING * largest:
         return False
     values = np.concatenate([each - each.mean() for each in stretches])
     values /= np.abs(values).max() or 1

@@ -62,6 +62,8 @@ def test_a_stored_model_is_saved_again_whole_under_the_same_keys(version, kind, 
     (old_kind, old), (new_kind, new) = archive.read(stored), archive.read(tmp_path / "again")
     assert old.pop("settings").items() <= new.pop("settings").items()
     assert (new_kind, new.keys()) == (old_kind, old.keys())
+    if version == 1:  # It lacks the settings of the gates.
+        new["network"] = {name: x for name, x in new["network"].items() if not name.endswith("_extra_state")}
     for key in old:
         assert archive.fingerprint(new[key]) == archive.fingerprint(old[key]), key
 

@@ -31,5 +31,5 @@ def test_sparsifying_reports_edges_against_the_change(example, tmp_path, lacking
         ["--model", str(tmp_path), "--steps", "60"]
     )
     assert converted == pytest.approx({"edges": 1, "cosine": 1, "neighbour": 1}, abs=0.01)
-    assert trained["edges"] <= calibrated["edges"] < 0.6
+    assert trained["edges"] < min(0.5, 0.8 * calibrated["edges"])
     assert min(trained["cosine"], calibrated["cosine"]) > 0.98

@@ -10,7 +10,7 @@ from crl.systems.simulation import unroll
 def test_a_steady_voltage_gives_the_textbook_speed_at_every_corner_of_the_ranges():
     parameters = np.array(list(product(motor.RESISTANCE, motor.STIFFNESS, motor.LOAD_INERTIA)))
     voltage = np.full((len(parameters), 5000, 1), 12.0)
-    final = unroll(motor.step, np.zeros((len(parameters), 4)), parameters, 5000, voltage)[:, -1]
+    final = unroll(motor.step, np.zeros((len(parameters), 4)), parameters, 5000, inputs=voltage)[:, -1]
 
     speed = 12 / (motor.MOTOR_CONSTANT + parameters[:, 0] * motor.LOAD_DRAG / motor.MOTOR_CONSTANT)
     torque = motor.LOAD_DRAG * speed
