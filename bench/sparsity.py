@@ -2,8 +2,7 @@
 
 python -m bench.sparsity TRAIN.txt TEST.txt -o sparsity.csv
 
-Each curve moves all margins by one factor. The test text decides nothing. Training resumes from the
-calibration's checkpoint, so its time comes on top of that.
+Each curve moves all margins by one factor. The test text decides nothing. A call adds its run to the table.
 """
 
 import argparse
@@ -21,8 +20,8 @@ from torch import Tensor
 from sparse_attn import SparsifyProgress, conversion_report, convert, record_paths, set_gate_bias, sparsify
 
 TOKENS = 256
-UNTRAINED_MARGINS = (1.0, 2.0, 3.0, 4.0)  # Below the best score of the row, the same in every head.
-FACTORS = (0.6, 0.8, 1.0, 1.4)
+UNTRAINED_MARGINS = (1.0, 2.0, 3.0, 3.5, 4.0, 5.0)  # Below the best score of the row, the same in every head.
+FACTORS = (0.6, 0.8, 1.0, 1.3)
 
 
 def blocks(tokenizer: Any, path: Path) -> Tensor:
@@ -84,9 +83,9 @@ def main() -> None:
     parser.add_argument("test", type=Path)
     parser.add_argument("--output", "-o", type=Path, default=Path("sparsity.csv"), help="it resumes")
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=60, help="of one block each")
+    parser.add_argument("--steps", type=int, default=250, help="of one block each")
     parser.add_argument("--tolerance", type=float, default=0.035)
-    parser.add_argument("--blocks", type=int, default=12, help="of the test text")
+    parser.add_argument("--blocks", type=int, default=16, help="of the test text")
     options = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     batches = [{"input_ids": ids} for ids in blocks(tokenizer, options.train)]
@@ -97,7 +96,8 @@ def main() -> None:
 
     dense = score(load(), test)[1]
     table = pd.read_csv(options.output) if options.output.exists() else pd.DataFrame({"method": []})
-    methods = {"untrained threshold": None, "calibration alone": 0, f"{options.steps} steps": options.steps}
+    trained = f"{options.steps} steps to {options.tolerance:g}"
+    methods = {"untrained threshold": None, "calibration alone": 0, trained: options.steps}
     for method, steps in methods.items():
         if method in set(table.method):
             continue
@@ -105,8 +105,15 @@ def main() -> None:
         if steps is None:
             set_gate_bias(model, 1.0)
         else:
-            settings = {"tolerance": options.tolerance, "checkpoint": options.output.with_suffix(".pt")}
-            sparsify(model, batches, max_steps=steps, progress=report, **settings)
+            saved = options.output.with_suffix(f".{steps}.pt") if steps else None
+            sparsify(
+                model,
+                batches,
+                max_steps=steps,
+                tolerance=options.tolerance,
+                checkpoint=saved,
+                progress=report,
+            )
         cost = {"method": method, "cpu_seconds": round(time.process_time() - start)}
         rows = curve(model, test, dense, UNTRAINED_MARGINS if steps is None else FACTORS)
         table = pd.concat([table, pd.DataFrame({**cost, **row} for row in rows)])

@@ -24,7 +24,7 @@ _MARGIN_RATE = 0.02  # Of the margins' logarithms.
 _MOST_CALIBRATED, _MOST_HELD_BYTES = 16, 2**29
 SEARCHES, _MOST_SEARCHES, _CLOSE = 4, 10, 0.94  # A search ends within this share of the tolerance.
 _WARM_UP_STEPS, _STEPS_PER_HELD_OUT_BATCH = 10, 12
-_OPEN = 1e4
+_OPEN, _MOST_DAMPING = 1e4, 3.0
 
 
 class Score(NamedTuple):
@@ -52,7 +52,7 @@ class Pruner:
         # The divergence falls about as the square of the density rises, which gives the multiplier's start.
         limits = (0.005 / tolerance, 50 / tolerance)
         self.constraint = LossConstraint(
-            tolerance, rate=0.05, multiplier=0.5 / tolerance, limits=limits, synchronize=False, robust=False
+            tolerance, rate=0.03, multiplier=0.5 / tolerance, limits=limits, synchronize=False, robust=False
         )
 
     def hold_out(self, batches: Iterable[Batch], seconds: float = math.inf) -> None:
@@ -100,7 +100,10 @@ class Pruner:
             density = counted.edges.clamp(min=1) / counted.pairs.clamp(min=1)
             # Dividing by the multiplier keeps the gradient's size steady, and by the tolerance near 1.
             unit = self.constraint.to(density.device).multiplier * self.tolerance
-            return self.constraint(density.log(), divergence) / unit, Score(density.item(), divergence.item())
+            # The multiplier only sums the violations. Alone, it swings about its level for hundreds of steps.
+            damping = (1 + self.constraint.violation).clamp(1 / _MOST_DAMPING, _MOST_DAMPING) ** 2
+            loss = self.constraint(density.log() / damping, divergence) / unit
+            return loss, Score(density.item(), divergence.item())
 
     def step(self, done: int, share: float) -> None:
         """Moves the margins by their gradients, after `done` steps and that share of the run."""
