@@ -39,11 +39,13 @@ plugins:
 nav:
   - index.md
   - Your recordings:
+      - tutorial-curves.md
       - tutorial-parameters.md
       - tutorial-mixing.md
       - recordings.md
       - formats.md
       - parameters.md
+      - curves.md
       - mechanisms.md
   - Sparse attention:
       - converting.md

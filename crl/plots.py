@@ -78,22 +78,26 @@ def plot_interventions(
     inputs: ArrayLike | None = None,
     names: _Names = None,
     axes: Any = None,
+    *,
+    times: ArrayLike | None = None,
 ) -> np.ndarray:
     """Rollouts from one start ``[lag, ...]``, with one parameter (column) varied and the rest at 0.
 
-    Each token has a row. Of an object it shows the first feature.
+    Each token has a row. Of an object it shows the first feature. `times` are as in `rollout`.
     """
     values, n_params = np.linspace(-1.5, 1.5, 5), len(model.used_)
     params = (np.eye(n_params)[:, None] * values[:, None]).reshape(-1, n_params)
-    frames = model.rollout(x0, params, steps, inputs)
+    frames = model.rollout(x0, params, steps, inputs, times=times)
+    across = np.arange(1, steps + 1) if times is None else np.asarray(times)[-steps:]
     curves = frames.reshape(n_params, len(values), steps, frames.shape[2], -1)[..., 0]
     labels = _labels(names, curves.shape[3], "token")
     axes = _grid(axes, len(labels), n_params, (2.8, 1.4), sharex=True, sharey="row")
     for (token, parameter), ax in np.ndenumerate(axes):
         for value, curve in zip(values, curves[parameter, :, :, token], strict=True):
             color = colormaps["viridis"](0.45 + 0.3 * value)
-            ax.plot(range(1, steps + 1), curve, color=color, label=f"{value:+.2f}")
-        ax.set(xlabel="step", ylabel=labels[token], title="" if token else f"varying parameter {parameter}")
+            ax.plot(across, curve, color=color, label=f"{value:+.2f}")
+        ax.set(xlabel="step" if times is None else "time", ylabel=labels[token])
+        ax.set_title("" if token else f"varying parameter {parameter}")
         ax.label_outer()
     axes[0, -1].legend(fontsize="x-small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return axes

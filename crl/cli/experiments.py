@@ -58,8 +58,9 @@ def reproduce(
     name: Annotated[
         str,
         typer.Argument(
-            help="For ParameterVAE: parameters, noise, spare, oscillator, ball-drops, comparison, "
-            "logit-ablation, kl-ablation or time. For MechanismMoE: synthetic, sample-efficiency, impurity, "
+            help="For ParameterVAE: parameters, noise, spare, oscillator, ball-drops, theoph, curves, "
+            "simulated-curves, diagnosis, comparison, logit-ablation, kl-ablation or time. "
+            "For MechanismMoE: synthetic, sample-efficiency, impurity, "
             "sparse, cart-pole, poster, contacts, regime-noise, least-squares, nctrl, gait, gait-baselines, "
             "performers, vehicles or vehicle-baselines."
         ),

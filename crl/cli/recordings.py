@@ -40,11 +40,15 @@ Require = Annotated[Names, _training(metavar="SOURCE=TARGET", help="An edge to k
 def inspect(files: Files, **reading: Any) -> None:
     """Show what is read from your files: the recordings, each column's role, and what is left out."""
     with plain_errors():
-        from crl.io.reading import read_dataset
+        from crl.io.views import read_views
 
-        data = read_dataset(files, to_layout(reading))
+        views = read_views(files, to_layout(reading))
+        data = views.even or views.recorded
+        assert data is not None
         statistics = data.statistics().to_string(max_rows=60, float_format="{:.5g}".format)
         say(f"{data}\n\n{data.explain()}\n\n{statistics}")
+        if views.even is None:
+            say(f"\n`crl params` takes them as they were recorded, because {views.obstacle}.")
 
 
 @with_reading_options()
@@ -52,9 +56,15 @@ def params(
     context: typer.Context,
     files: Files,
     output: Output,
-    n_params: Annotated[int, typer.Option(min=1, help="How many to look for. Spare ones stay unused.")] = 3,
+    n_params: Annotated[
+        str, typer.Option(metavar="N|auto", help="How many to look for. Spare ones stay unused.")
+    ] = "3",
     resume: Resume = False,
     overwrite: Overwrite = False,
+    dynamics: Annotated[
+        str, _training(help="one_step for exact states, rollout for noisy curves, or auto.")
+    ] = "auto",
+    log_scale: Annotated[Names, _training(metavar="COLUMN", help="Model its logarithm. Repeat it.")] = None,
     lag: Annotated[
         int | None,
         _training(min=1, max=16, help="Frames that a step reads. By default, the least that serves."),
@@ -72,16 +82,18 @@ def params(
     Example: crl params trials/ --n-params 2 -o run
     """
     with plain_errors(_RESUME):
+        if n_params != "auto" and not (n_params.isdecimal() and int(n_params) > 0):
+            raise ValueError(f"--n-params must be a whole number from 1 on, or auto, and not {n_params!r}.")
         from crl import ParameterVAE
         from crl.runs.commands import find_parameters
 
         settings: Any = {"n_restarts": restarts, "max_steps": max_steps, "verbose": True, "device": device}
         settings |= _edges(forbid=forbid, require=require)
-        finished = find_parameters(
-            _request(context, reading),
-            files,
-            ParameterVAE(n_params, "spartan", lag or "auto", seed, **settings),
+        settings |= {"dynamics": dynamics.lower().replace("-", "_"), "log_scale": log_scale or False}
+        model = ParameterVAE(
+            "auto" if n_params == "auto" else int(n_params), "spartan", lag or "auto", seed, **settings
         )
+        finished = find_parameters(_request(context, reading), files, model)
     raise typer.Exit(0 if finished else DIVERGED)
 
 

@@ -32,6 +32,8 @@ class Planner:
         if earlier is not None:
             given = [each.name for each in fields(Layout) if getattr(asked, each.name) != each.default]
             own = {name: getattr(asked, name) for name in given if name not in _OPTIONS_OF_THE_MODEL}
+            described = (*earlier.layout.labels, *earlier.names(Role.LABEL), *earlier.names(Role.COVARIATE))
+            own.setdefault("labels", tuple(dict.fromkeys(described)))
             asked = replace(earlier.layout, window=None, **own)
         self.asked, self.layout, self.earlier = asked, asked, earlier
         self.columns: dict[tuple[str, Role], Column] = {}

@@ -32,7 +32,9 @@ class Piece(NamedTuple):
 
 def as_recorded(name: str, values: Floats, times: Floats, frames: NDArray[np.intp]) -> Piece:
     """Its rate is that of the usual step."""
-    return Piece(name, values, times, round_rate(1 / float(np.median(np.diff(times)))), frames, times)
+    steps = np.diff(times)
+    usual = float(np.median(steps[steps > 0])) if steps.any() else 1.0
+    return Piece(name, values, times, round_rate(1 / usual), frames, times)
 
 
 def regularise(piece: Piece, notes: Notes, wanted_rate: float | None) -> Iterator[Piece]:

@@ -34,6 +34,8 @@ def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iter
     lost = np.zeros(table.rows * (layout.empty_rows == "missing"))
     for row, between in table.breaks.items() if len(lost) else ():
         lost[row] = between.empty_rows
+    # A dose may have a row of its own, at the time of a sample.
+    events = None if layout.resample or not layout.inputs else len(layout.columns)
     rate = table.rate or layout.file_rate or table.usual_rate
     groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     for label, rows in zip(labels, groups, strict=True):
@@ -43,7 +45,7 @@ def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iter
         else:
             times = frames + (np.cumsum(lost[rows]) - lost[rows[0]] if len(lost) else 0.0)
         if not (np.diff(times) > 0).all() or np.isnan(times[0]):
-            frames, times = _put_in_order(table, rows, times, own, clock.timed, notes)
+            frames, times = _put_in_order(table, rows, times, own, clock.timed, events, notes)
             own = own[frames]
         if clock.dated and len(times):
             times = times - times[0]
@@ -70,9 +72,18 @@ def _measurements(table: Table, name: str, layout: Layout, notes: Notes) -> Floa
 
 
 def _put_in_order(
-    table: Table, rows: NDArray[np.intp], times: Floats, values: Floats, timed: bool, notes: Notes
+    table: Table,
+    rows: NDArray[np.intp],
+    times: Floats,
+    values: Floats,
+    timed: bool,
+    events: int | None,
+    notes: Notes,
 ) -> tuple[NDArray[np.intp], Floats]:
-    """Takes rows that are newest first, lack a time, or come twice. Other disorder could be lost trials."""
+    """Takes rows that are newest first, lack a time, or come twice. Other disorder could be lost trials.
+
+    With `events`, the number of measured columns, a row without measurements may share another's time.
+    """
     order = np.flatnonzero(~np.isnan(times))
     if len(filled := order[~np.isnan(values[order]).all(1)]):
         # A plate reader that is stopped early writes the time 0 beside the empty cells of the cycles to come.
@@ -84,7 +95,11 @@ def _put_in_order(
     twice = steps == 0
     later, earlier = values[order[1:][twice]], values[order[:-1][twice]]
     twice[twice] = ((later == earlier) | (np.isnan(later) & np.isnan(earlier))).all(1)
-    if not (wrong := (steps <= 0) & ~twice).any():
+    wrong = (steps <= 0) & ~twice
+    if events is not None:
+        unmeasured = np.isfinite(values[order, :events]).sum(1) == 0
+        wrong &= (steps < 0) | ~(unmeasured[1:] | unmeasured[:-1])
+    if not wrong.any():
         notes.add(Kind.REPEATED_ROWS, table.source, twice.sum())
         order = np.delete(order, np.flatnonzero(twice) + 1)
         return order, times[order]

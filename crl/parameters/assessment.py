@@ -39,15 +39,12 @@ def diagnose(
     undecided = criterion.undecided & ~unused
     criterion = Identifiability(~unused & ~undecided & ~mixed.any(1), unused, undecided, mixed)
 
-    matches = []
-    for other in found[1:]:
-        correlation = np.abs(rank_correlations(found[0], other))
-        matches.append(correlation[linear_sum_assignment(correlation, maximize=True)])
+    matches, starts = agreement(found[0], found[1:]), survey.states[survey.starts].flatten(1)
     return Diagnosis(
         criterion,
         gain,
         rank_correlations(*(kept.infer(half).mean for half in survey.halves())).diagonal().copy(),
-        _start_dependence(survey, found[0].numpy(force=True)),
+        start_dependence(starts.numpy(force=True), found[0].numpy(force=True)),
         np.min(matches, 0) if matches else None,
         survey.n_recordings,
         stop_reason,
@@ -82,8 +79,14 @@ def measure_gain(
     return 1 - error / len(held) / without if without > 1e-8 and network.encoder.used.any() else 0.0
 
 
-def _start_dependence(survey: Transitions, params: np.ndarray) -> Floats:
-    start, shares = survey.states[survey.starts].flatten(1).numpy(force=True), np.zeros(params.shape[1])
+def agreement(params: Tensor, others: Sequence[Tensor]) -> list[Floats]:
+    """For each other fit, the rank correlation of every parameter with its match there."""
+    correlations = [np.abs(rank_correlations(params, other)) for other in others]
+    return [each[linear_sum_assignment(each, maximize=True)] for each in correlations]
+
+
+def start_dependence(start: np.ndarray, params: np.ndarray) -> Floats:
+    shares = np.zeros(params.shape[1])
     for i, values in enumerate(params.T):
         if values.var() > 0:
             forest = ExtraTreesRegressor(30, min_samples_leaf=3, random_state=0)

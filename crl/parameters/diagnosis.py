@@ -1,6 +1,7 @@
 """How far to trust a fit, judged without ground truth."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -14,7 +15,9 @@ LEAST_RECORDINGS = 8  # With fewer, chance alone gives high rank correlations.
 LEAST_GAIN = 0.01
 LEAST_HALF_AGREEMENT = 0.6  # Each half has only half of the evidence, so this asks less than the next.
 LEAST_RESTART_AGREEMENT = 0.9
-MOST_START_DEPENDENCE = 0.5
+# A measured curve often shows its size from the start.
+MOST_START_DEPENDENCE = {"one_step": 0.5, "rollout": 0.9}
+_MODELS = {"one_step": "the one-step model", "rollout": "the rollout model"}
 
 
 class Doubt(Enum):
@@ -50,6 +53,12 @@ class Diagnosis:
         How many recordings the last three rest on: held-out ones if there are enough, and otherwise all.
     stop_reason : str or None
         Why training stopped early, if it did.
+    dynamics : "one_step" or "rollout"
+    reason : str
+        Why that was taken.
+    error, pca_error : array, ``[variable]``, or None in a model of format 1
+        The root mean square error on hidden points of held-out recordings, in the user's units, and that of
+        PCA with as many components as there are parameters.
     """
 
     identifiability: Identifiability
@@ -59,6 +68,15 @@ class Diagnosis:
     restart_agreement: Floats | None
     n_recordings: int
     stop_reason: str | None
+    dynamics: str = "one_step"
+    reason: str = ""
+    error: Floats | None = None
+    pca_error: Floats | None = None
+
+    @property
+    def good_fit(self) -> bool:
+        """Whether training ended well, and at least one parameter passes every check."""
+        return bool(self.trusted.any())
 
     @property
     def trusted(self) -> np.ndarray:
@@ -71,7 +89,8 @@ class Diagnosis:
             return [Doubt.NOT_IDENTIFIABLE]
         enough, restarts = self.n_recordings >= LEAST_RECORDINGS, self.restart_agreement
         failed = {
-            Doubt.NOT_IDENTIFIABLE: not self.identifiability.identifiable[i],
+            # With rollouts, a blend is the one that moves the curves most, and so is well defined.
+            Doubt.NOT_IDENTIFIABLE: self.dynamics == "one_step" and not self.identifiability.identifiable[i],
             Doubt.POOR_FIT: self.stop_reason or self.gain < LEAST_GAIN,
             Doubt.FEW_RECORDINGS: not enough,
             Doubt.SINGLE_RESTART: enough and restarts is None,
@@ -79,7 +98,8 @@ class Diagnosis:
             and restarts is not None
             and restarts[i] < LEAST_RESTART_AGREEMENT,
             Doubt.HALVES_DISAGREE: enough and self.half_agreement[i] < LEAST_HALF_AGREEMENT,
-            Doubt.DEPENDS_ON_START: enough and self.start_dependence[i] > MOST_START_DEPENDENCE,
+            Doubt.DEPENDS_ON_START: enough
+            and self.start_dependence[i] > MOST_START_DEPENDENCE[self.dynamics],
         }
         return [doubt for doubt, fails in failed.items() if fails]
 
@@ -88,7 +108,8 @@ class Diagnosis:
         """The whole diagnosis in words, as `print` shows it."""
         lines = self.describe_fit()
         for i in range(len(self.half_agreement)):
-            doubts = self.describe_doubts(i) or "identifiable, and the same in both halves and all restarts"
+            kind = "identifiable" if self.identifiability.identifiable[i] else "a blend of constants"
+            doubts = self.describe_doubts(i) or f"{kind}, and the same in both halves and all restarts"
             lines.append(f"parameter {i}: {doubts}.")
         lines.append("Each value holds only up to a monotone map: its sign, scale and zero mean nothing.")
         return "\n".join(lines)
@@ -96,9 +117,24 @@ class Diagnosis:
     def describe_fit(self) -> list[str]:
         """Sentences on the fit as a whole."""
         lines = [f"Training stopped early: {self.stop_reason}."] if self.stop_reason else []
+        if self.reason:
+            lines.append(f"The fit took {_MODELS[self.dynamics]}, because {self.reason}.")
         if self.gain < LEAST_GAIN:
             return [*lines, "Cannot tell: the parameters do not improve predictions on held-out recordings."]
         return [*lines, f"The parameters remove {self.gain:.1%} of the error on held-out recordings."]
+
+    def describe_errors(self, names: Sequence[str]) -> str:
+        """Beside those of PCA. It is empty for a model of format 1."""
+        if self.error is None or self.pca_error is None:
+            return ""
+        size, ratios = len(self.half_agreement), (self.error + 1e-300) / (self.pca_error + 1e-300)
+        start = "On hidden points of held-out recordings, the fit's error"
+        rival = f"PCA with {size} component{'s' * (size > 1)}"
+        if len(names) == 1:
+            figures = f"in {names[0]} is {self.error[0]:.3g}, and that of {rival} is {self.pca_error[0]:.3g}."
+        else:
+            figures = f"is typically {np.median(ratios):.2g} times that of {rival}."
+        return f"{start} {figures}" + " PCA does better." * bool(np.median(ratios) > 1)
 
     def describe_doubts(self, i: int) -> str:
         """`doubts(i)` in words. It is empty for a trusted parameter."""
@@ -135,6 +171,10 @@ class Diagnosis:
             "restart_agreement": self.restart_agreement,
             "n_recordings": self.n_recordings,
             "stop_reason": self.stop_reason,
+            "dynamics": self.dynamics,
+            "reason": self.reason,
+            "error": self.error,
+            "pca_error": self.pca_error,
         }
 
     @classmethod
@@ -148,4 +188,8 @@ class Diagnosis:
             tree["restart_agreement"],
             tree["n_recordings"],
             tree["stop_reason"],
+            tree["dynamics"],
+            tree["reason"],
+            tree["error"],
+            tree["pca_error"],
         )

@@ -28,6 +28,7 @@ class Fit(NamedTuple):
     network: Network
     history: list[dict[str, float | str]]
     diagnosis: Diagnosis
+    held_out: list[int]  # Recordings.
 
 
 def expected_steps(recipe: str, n_restarts: int, max_steps: int) -> int:
@@ -74,7 +75,8 @@ def fit(
     gain = measure_gain(network, train, held, Trainer("Diagnosis: ", job), max(1, trainer.steps // 8))
     finished = [networks[n] for n in ranking[: max(1, stopped.count(False))]]
     survey = held if n_held >= _ENOUGH_TO_DIAGNOSE else steps
-    return Fit(network, trainer.history, diagnose(finished, survey, gain, trainer.stop_reason))
+    diagnosis = diagnose(finished, survey, gain, trainer.stop_reason)
+    return Fit(network, trainer.history, diagnosis, order[:n_held].tolist())
 
 
 def _rank(outcomes: list[Outcome], trainers: list[Trainer]) -> list[int]:

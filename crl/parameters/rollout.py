@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from crl.parameters.network import Network
-from crl.parameters.scaling import Scaling
+from crl.parameters.dynamics import Dynamics
 from crl.parameters.transitions import Sizes
 from crl.validation import Floats, as_floats, check_integer
 
@@ -18,7 +17,10 @@ class Start(NamedTuple):
     batched: bool
 
 
-def check_start(x0: Any, params: Any, steps: int, inputs: Any, frame: tuple[int, ...], sizes: Sizes) -> Start:
+def check_start(
+    x0: Any, params: Any, steps: int, inputs: Any, frame: tuple[int, ...], sizes: Sizes, missing: bool
+) -> Start:
+    """`missing` allows NaN among the inputs."""
     length = sizes.lag + check_integer("steps", steps, minimum=1) - 1
     x0, params = as_floats(x0, "x0"), as_floats(params, "params")
     if sizes.lag == 1 and x0.shape == frame:
@@ -27,7 +29,7 @@ def check_start(x0: Any, params: Any, steps: int, inputs: Any, frame: tuple[int,
         x0 = x0[:, None]
     if (inputs is None) != (sizes.inputs == 0):
         raise ValueError(f"The model was fitted with {sizes.inputs} inputs, and rollout needs as many.")
-    inputs = np.zeros((length, 0)) if inputs is None else as_floats(inputs, "inputs")
+    inputs = np.zeros((length, 0)) if inputs is None else as_floats(inputs, "inputs", missing)
     inputs = inputs[..., :length, :] if inputs.ndim > 1 else inputs
 
     arguments = {
@@ -51,18 +53,16 @@ def check_start(x0: Any, params: Any, steps: int, inputs: Any, frame: tuple[int,
 
 
 @torch.no_grad()
-def roll_out(network: Network, scaling: Scaling, start: Start) -> Floats:
+def roll_out(dynamics: Dynamics, start: Start) -> Floats:
     """Returns [trajectory, step, token, feature]."""
-    past, frames = start.frames, []
-    params = network.encoder.for_decoder(torch.tensor(start.params, dtype=torch.float32))
-    for t in range(start.inputs.shape[-1] - scaling.lag + 1):
-        states, inputs, linear = scaling.read(past, start.inputs[..., t : t + scaling.lag])
-        frame = past[..., -1] + linear + scaling.unit * network.decoder(states, inputs, params).mean.numpy()
-        if not (finite := np.isfinite(frame).all((1, 2))).all():
+    past, params, inputs = (torch.tensor(np.array(part)) for part in start[:3])
+    lag, frames = past.shape[-1], []
+    for t in range(inputs.shape[-1] - lag + 1):
+        frames.append(frame := dynamics(past, params, inputs[..., t : t + lag])[0])
+        if not (finite := frame.isfinite().all((1, 2))).all():
             raise ValueError(
-                f"The rollout of trajectory {finite.argmin()} blew up at step {t + 1}. Take fewer steps, or "
-                "start with states and parameters like those that were fitted."
+                f"The rollout of trajectory {finite.int().argmin()} blew up at step {t + 1}. Take fewer "
+                "steps, or start with states and parameters like those that were fitted."
             )
-        frames.append(frame)
-        past = np.concatenate([past[..., 1:], frame[..., None]], -1)
-    return np.stack(frames, 1)
+        past = torch.cat([past[..., 1:], frame[..., None]], -1)
+    return torch.stack(frames, 1).numpy()

@@ -1,9 +1,10 @@
 """Every experiment, by the name that `crl reproduce` takes."""
 
-from crl.reproduce import baselines, contacts, gait, mechanisms, paper, parameters, poster, vehicles
+from crl.reproduce import baselines, contacts, curves, gait, mechanisms, paper, parameters, poster, vehicles
 
 EXPERIMENTS = (
     parameters.EXPERIMENTS
+    | curves.EXPERIMENTS
     | paper.EXPERIMENTS
     | mechanisms.EXPERIMENTS
     | poster.EXPERIMENTS

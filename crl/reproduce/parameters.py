@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 from scipy.stats import spearmanr
 
 from crl.parameters.estimator import ParameterVAE
 from crl.reproduce.classical import baselines
+from crl.reproduce.measured import ball_drops
 from crl.reproduce.runner import Experiment, Figures
 from crl.reproduce.scoring import TEST_SEED, score, train_and_test
 from crl.reproduce.tracking import TrackedVAE
@@ -64,9 +64,7 @@ def fit_oscillator(seed: int) -> Figures:
 
 def fit_ball_drops(seed: int, data: Path) -> Figures:
     """Heights only. Drag over weight goes as circumference² / weight, if the balls' shapes were alike."""
-    with (data / "ball-drops" / "Ball_drops_data.xls").open("rb") as file:  # Despite its name, XLSX.
-        sheets = pd.read_excel(file, sheet_name=None, engine="openpyxl")
-    drops = [(ball, drop) for ball, sheet in sheets.items() for _, drop in sheet.groupby("Drop #")]
+    drops = ball_drops(data)
     model = ParameterVAE(1, seed=seed)
     found = model.fit_transform([drop[["Height (m)"]].to_numpy() for _, drop in drops])[:, 0]
     known = [n for n, (ball, _) in enumerate(drops) if ball in _BALLS]
@@ -74,7 +72,7 @@ def fit_ball_drops(seed: int, data: Path) -> Figures:
     return {
         "against drag": _rank(found[known], circumference**2 / weight),
         "between drops": _rank(found[0::2], found[1::2]),
-        "lag": model.lag_,
+        "rollouts": model.dynamics_ == "rollout",
         "gain": model.diagnose().gain,
         "trusted": model.diagnose().trusted.sum(),
     }

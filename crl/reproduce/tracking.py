@@ -11,6 +11,7 @@ from crl.parameters.encoder import Encoder
 from crl.parameters.estimator import ParameterVAE
 from crl.parameters.network import Network
 from crl.parameters.plain_encoders import PlainEncoder
+from crl.parameters.steps import StepModel
 from crl.systems import Simulation
 from crl.training.job import Job
 from crl.training.phase import Callback, Phase
@@ -61,14 +62,25 @@ class TrackedVAE(ParameterVAE):
             yield job
 
     @property
+    def _steps(self) -> StepModel:
+        assert isinstance(self._model, StepModel)
+        return self._model
+
+    @property
     def snapshots(self) -> list[Snapshot]:
         return [
-            snapshot for snapshot in self._tracker.snapshots if snapshot.original is self._network.encoder
+            snapshot
+            for snapshot in self._tracker.snapshots
+            if snapshot.original is self._steps.network.encoder
         ]
 
     def read_with(self, encoder: Encoder | PlainEncoder, test: Simulation) -> Floats:
         with self._predicting():
-            return encoder.infer(self._read(test.states, test.inputs)[0]).mean.double().numpy()
+            return (
+                encoder.infer(self._steps.transitions(self._read(test.states, test.inputs)))
+                .mean.double()
+                .numpy()
+            )
 
     def mcc_of(self, encoder: Encoder | PlainEncoder, test: Simulation) -> float:
         return nonlinear_mcc(test.parameters, self.read_with(encoder, test))
@@ -76,7 +88,9 @@ class TrackedVAE(ParameterVAE):
     def mcc_by_phase(self, test: Simulation) -> dict[str, float]:
         """After the default recipe's phases. An aligned encoder is the final one, without the warp."""
         encoders = {snapshot.phase: snapshot.encoder for snapshot in self.snapshots}
-        stages = {name: encoders[name] for name in ("bilinear", "sharpen")} | {"align": self._network.encoder}
+        stages = {name: encoders[name] for name in ("bilinear", "sharpen")} | {
+            "align": self._steps.network.encoder
+        }
         return {f"after {name}": self.mcc_of(encoder, test) for name, encoder in stages.items()}
 
     def seconds_to(self, mcc: float, test: Simulation) -> float:

@@ -19,6 +19,7 @@ from crl.io.files import find_files
 from crl.io.notes import Notes
 from crl.io.plan import Layout
 from crl.io.reading import read_dataset as read
+from crl.io.views import read_views
 from crl.mechanisms.estimator import MechanismMoE
 from crl.parameters.estimator import ParameterVAE
 from crl.runs import folder, mixing, parameters, resuming, settings
@@ -43,24 +44,35 @@ class Request(NamedTuple):
 def find_parameters(request: Request, files: list[str], model: ParameterVAE) -> bool:
     """Returns whether training ran to its end."""
     with _started(request, model, folder.PARAMETERS) as run:
-        data = read(files, request.layout, least=6 if model.lag == "auto" else int(model.lag) + 2)
-        run.say(str(data))
-        if len(data.columns) > _MOST_VARIABLES or model.n_params > _MOST_PARAMETERS:
+        model._check_settings()
+        least = 6 if model.lag == "auto" else int(model.lag) + 2
+        wishes = {
+            "only_even": model._needs_steps,
+            "only_recorded": model._needs_rollouts,
+            "both": model.lag == "auto",
+        }
+        even, recorded, obstacle = read_views(files, request.layout, least, **wishes)
+        views = [view for view in (even, recorded) if view is not None]
+        run.say(str(data := views[0]))
+        count = 1 if model.n_params == "auto" else model.n_params
+        if len(data.columns) > _MOST_VARIABLES or count > _MOST_PARAMETERS:
             raise ValueError(
                 f"The limits are {_MOST_VARIABLES} columns and {_MOST_PARAMETERS} parameters. Choose fewer, "
                 "with --columns and --n-params."
             )
-        if (count := len(set(data.groups))) < (least := max(4, model.n_params + 2)):
+        if (recordings := len(set(data.groups))) < (least := max(4, count + 2)):
             raise ValueError(
-                f"Parameters are what differs between recordings. Finding {model.n_params} takes at least "
-                f"{least}, and there are {count}. If a file holds several, name their column with --trial."
+                f"Parameters are what differs between recordings. Finding {count} takes at least {least}, "
+                f"and there are {recordings}. If a file holds several, name their column with --trial."
             )
-        wanted = settings.Settings(request.command, data.plan, [], resuming.fingerprint(model, [data]))
-        if (converged := run.prepare(wanted, [data])) is not None:
+        wanted = settings.Settings(request.command, data.plan, [], resuming.fingerprint(model, views))
+        if (converged := run.prepare(wanted, views)) is not None:
             return converged
-        run.fit(model, data, data.X, data.inputs, data.groups)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # The report says the same.
+            data, folds = parameters.fit(model, even, recorded, obstacle, run.folder.checkpoint)
         if run.leads:
-            _write(request, parameters.answer(model, data), {"The data": data}, model, wanted)
+            answer = parameters.answer(model, data, folds)
+            _write(request, answer, {"The data": data}, model, wanted._replace(plan=data.plan))
         return model.diagnose().stop_reason is None
 
 
@@ -220,7 +232,11 @@ def _write(
     page.heading(REPEAT)
     page.code(request.command)
     chosen = {**model.get_params(), "lag": getattr(model, "lag_", model.lag)}
-    shown = {name: value for name, value in chosen.items() if name != "verbose" and value != ()}
+    shown = {
+        name: value
+        for name, value in chosen.items()
+        if name != "verbose" and value != () and value is not False
+    }
     page.paragraph(", ".join(f"{name} {value}" for name, value in shown.items()) + ".")
     page.paragraph(f"sparse-attn {_version()}, torch {torch.__version__}, {torch.get_num_threads()} threads.")
     with files.writing() as draft:

@@ -18,7 +18,7 @@ SETTINGS, CHECKPOINT, REPORT, MODEL = "run.json", "checkpoint.safetensors", "rep
 PARAMETERS, MIXING = "parameters.csv", "mixing.csv"
 _RESULTS = (PARAMETERS, MIXING, REPORT, MODEL, SETTINGS)
 _HEADERS = {
-    PARAMETERS: rb"recording(,parameter_\d+(_std)?)+",
+    PARAMETERS: rb"recording(,parameter_\d+(_std)?)+(,misfit,outside(,.+)?)?",
     MIXING: rb"recording,frame,time,.+_std,outside",
 }
 

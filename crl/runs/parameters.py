@@ -1,77 +1,177 @@
 """A fitted ParameterVAE's table and report."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch.distributed as dist
 
-from crl import plots
 from crl.io import Dataset
 from crl.io.names import listed
+from crl.parameters.arguments import Schema, read_first
 from crl.parameters.diagnosis import (
     LEAST_HALF_AGREEMENT,
     LEAST_RESTART_AGREEMENT,
     MOST_START_DEPENDENCE,
     Diagnosis,
 )
+from crl.parameters.equations import find_equations
 from crl.parameters.estimator import ParameterVAE
+from crl.parameters.measurements import Measurements
+from crl.parameters.trust import Fold
+from crl.runs import parameter_plots as draw
 from crl.runs.answer import Answer
-from crl.runs.figures import Picture, new_figure, short, to_picture
 from crl.runs.folder import PARAMETERS
 from crl.runs.page import Page
 
-_ROWS_SHOWN, _MOST_TOKENS_DRAWN, _STEPS_SURVEYED = 12, 30, 20_000
-_MOST_TOKENS_VARIED, _MOST_PARAMETERS_VARIED = 8, 6  # A larger grid of interventions cannot be read.
+_ROWS_SHOWN, _STEPS_SURVEYED, _MOST_EQUATIONS, _TERMS = 12, 20_000, 16, 5
 _OFTEN = 0.02  # The share of steps from which an edge is named.
+_USUALLY_OUTSIDE = 0.05  # The share of the fitted recordings that may be outside in a good fit.
 
 
-def answer(model: ParameterVAE, data: Dataset) -> Answer:
-    X, inputs, groups = data.X, data.inputs, data.groups
-    values, spreads = model.transform(X, inputs, return_std=True, groups=groups)
-    names = [f"parameter_{n}" for n in range(values.shape[1])]
-    table = pd.DataFrame(
-        np.hstack([values, spreads]).round(6), columns=[*names, *(f"{n}_std" for n in names)]
-    )
-    table.insert(0, "recording", groups)
-    table = table.drop_duplicates("recording")
+def fit(
+    model: ParameterVAE, even: Dataset | None, recorded: Dataset | None, obstacle: str, checkpoint: Path
+) -> tuple[Dataset, list[Fold]]:
+    """Also returns the view of the data that the fit took."""
+
+    def read(data: Dataset | None, as_recorded: bool) -> Measurements | None:
+        if data is None:
+            return None
+        times = data.times if as_recorded else _even_times(data, 1 / (data.plan.layout.rate or 1))
+        measurements, schema = read_first(
+            data.X, data.inputs, times, data.groups, data.token_names, data.input_names
+        )
+        schemas.append(schema)
+        return measurements
+
+    if even and recorded and even.plan.layout.modelled != recorded.plan.layout.modelled:
+        recorded, obstacle = None, "resampling leaves out a column"
+    schemas: list[Schema] = []
+    views = read(recorded, True), read(even, False)
+    folds = model._fit(*views, obstacle, schemas[0], checkpoint, dist.is_initialized())
+    taken = recorded if model.dynamics_ == "rollout" else even
+    assert taken is not None
+    return taken, folds
+
+
+def answer(model: ParameterVAE, data: Dataset, folds: Sequence[Fold] = ()) -> Answer:
+    """Without `folds`, the recordings are new to the model."""
+    with model._predicting():
+        return _answer(model, data, folds)
+
+
+def _answer(model: ParameterVAE, data: Dataset, folds: Sequence[Fold]) -> Answer:
+    smooth, fitted, diagnosis = model.dynamics_ == "rollout", model._model, model.diagnose()
+    times = data.times if smooth else _even_times(data, fitted.step)
+    X = [x.reshape(len(x), *model._schema.frame) for x in data.X]
+    read = model._read(X, data.inputs, times, data.groups)
+    table, names, described = _table(model, data, read)
 
     count = 1 + int(np.sum(np.cumsum([len(x) for x in X]) < _STEPS_SURVEYED))
-    graphs = np.concatenate(list(model.local_graphs(X[:count], inputs and inputs[:count])))
-    tokens = list(data.token_names)
-    diagnosis = model.diagnose()
-    headline, findings = _headline(diagnosis), _findings(diagnosis, graphs.mean(0), tokens)
+    graphs = np.concatenate(fitted.graphs(read.select(range(min(count, len(read))))))
+    axis, tokens, outside = draw.Axis.of(data), list(data.token_names), table["recording"][table["outside"]]
+    pace = 1.0 if smooth else 1 / (data.plan.layout.rate or 1) / fitted.step
+    groups, starts = data.groups, [0.0 if smooth else t[0] for t in data.times]
 
+    def panel(n: int, by: Fold | None = None) -> draw.Panel:
+        title = groups[n] + " (outside)" * (groups[n] in set(outside))
+        return draw.Panel(title, by.model if by else fitted, read.select([n]), starts[n], pace)
+
+    held_out = sorted((n, place) for place, fold in enumerate(folds) for n in fold.places)[:_ROWS_SHOWN]
+    # Of new recordings, those that fit worst come first.
+    worst = [groups.index(name) for name in table.nlargest(_ROWS_SHOWN, "misfit")["recording"]]
+    panels = [panel(n, folds[place]) for n, place in held_out] or list(map(panel, worst))
+    longest = max(range(min(count, len(read))), key=lambda n: times[n][-1] - times[n][0])
+    used = [name for name, use in zip(names, model.used_, strict=True) if use]
+    schema = Schema((len(data.columns),), len(data.input_names), list(data.columns), list(data.input_names))
+    equations = (
+        find_equations(fitted, read, schema, _TERMS, axis.seconds / pace)
+        if len(data.columns) <= _MOST_EQUATIONS
+        else []
+    )
+
+    trusted = diagnosis.good_fit and bool(diagnosis.trusted[model.used_].all())
+    trusted &= len(outside) <= (_USUALLY_OUTSIDE * len(table) if folds else 0)
+    headline = " ".join(filter(None, [_outside(outside, len(table)), _headline(diagnosis)]))
+    findings = [
+        *filter(None, [diagnosis.describe_errors(data.columns)]),
+        *_findings(diagnosis, graphs.mean(0), tokens),
+    ]
+    shown = table.head(_ROWS_SHOWN)
     page = Page(
         "parameters.html",
         headline=headline,
-        trusted=bool(diagnosis.trusted[model.used_].all() and model.used_.any()),
+        trusted=trusted,
         findings=findings,
+        fits=draw.fits(panels, axis, smooth, bool(folds)),
+        effects=[draw.effects(model, panel(longest), axis, tokens), *draw.covariates(table, used, described)],
+        equations=equations,
+        time_name=axis.time,
+        smooth=smooth,
         table_file=PARAMETERS,
         names=[name.replace("_", " ") for name in names],
         n_rows=len(table),
         rows=[
-            (recording, np.reshape(numbers, (2, -1)).T)
-            for recording, *numbers in table.head(_ROWS_SHOWN).itertuples(index=False)
+            (
+                row["recording"],
+                [(row[name], row[f"{name}_std"]) for name in names],
+                row["misfit"],
+                row["outside"],
+            )
+            for _, row in shown.iterrows()
         ],
         diagnosis=diagnosis,
         least_restart_agreement=LEAST_RESTART_AGREEMENT,
         least_half_agreement=LEAST_HALF_AGREEMENT,
-        most_start_dependence=MOST_START_DEPENDENCE,
-        plots=list(_draw(model, data, table[names].to_numpy(), graphs, tokens)),
+        most_start_dependence=MOST_START_DEPENDENCE[model.dynamics_],
+        plots=list(draw.details(model, data, table[names].to_numpy(), graphs)),
     )
-    return Answer(PARAMETERS, table, page, [headline, *findings])
+    return Answer(PARAMETERS, table, page, [headline, *diagnosis.describe_fit()[:-1], *findings])
+
+
+def _even_times(data: Dataset, step: float) -> list[np.ndarray]:
+    return [step * np.arange(len(t)) for t in data.times]
+
+
+def _table(
+    model: ParameterVAE, data: Dataset, read: Measurements
+) -> tuple[pd.DataFrame, list[str], list[str]]:
+    """Also returns the columns of the parameters, and those of the labels and covariates."""
+    (values, spreads, misfit), outside = model._norms.judge(model._model.read(read), read)
+    names = model.get_feature_names_out().tolist()
+    table = pd.DataFrame(
+        np.hstack([values, spreads]).round(6), columns=[*names, *(f"{n}_std" for n in names)]
+    )
+    table = table.assign(recording=data.groups, misfit=misfit.round(3), outside=outside)
+    table = (
+        table.groupby("recording", sort=False).max().reset_index()
+    )  # The pieces of one share their values.
+    known = data.labels.rename(columns=lambda name: f"{name} (given)" if name in table else name)
+    return table.join(known, "recording"), names, list(known)
+
+
+def _outside(recordings: pd.Series, total: int) -> str:
+    if not len(recordings):
+        return ""
+    return (
+        f"Do not rely on the values of {len(recordings):,} of the {total:,} recordings, which are unlike "
+        f"those that the model describes: {listed(recordings.tolist(), 6)}."
+    )
 
 
 def _headline(diagnosis: Diagnosis) -> str:
     used, trusted = int((~diagnosis.identifiability.unused).sum()), int(diagnosis.trusted.sum())
     if not used:
         return "The fit found no constant that differs between these recordings and helps to predict them."
-    found = f"The fit found {used} hidden constant{'s' * (used > 1)} that var{'y' if used > 1 else 'ies'}"
-    checks = {
-        used: "Each passes" if used > 1 else "It passes",
-        0: "None passes" if used > 1 else "It does not pass",
-    }
-    return f"{found} between the recordings. {checks.get(trusted, f'{trusted} of them passed')} every check."
+    found = f"{used} hidden constants that vary" if used > 1 else "a hidden constant that varies"
+    found += " between the recordings"
+    if not trusted:
+        return f"Do not trust this fit. It found {found}, but no parameter passes every check."
+    if trusted == used:
+        return f"The fit can be trusted. It found {found}, and each parameter passes every check."
+    passing = listed([f"parameter {n}" for n in np.flatnonzero(diagnosis.trusted)], 8)
+    return f"The fit can be trusted in part. It found {found}, of which you can rely on {passing}."
 
 
 def _findings(diagnosis: Diagnosis, shares: np.ndarray, tokens: list[str]) -> list[str]:
@@ -88,48 +188,3 @@ def _findings(diagnosis: Diagnosis, shares: np.ndarray, tokens: list[str]) -> li
         text = "was not needed" if unused else f"{where}. Take care: {doubts}" if doubts else where
         lines.append(f"Parameter {n} {text}.")
     return lines
-
-
-def _draw(
-    model: ParameterVAE, data: Dataset, values: np.ndarray, graphs: np.ndarray, tokens: list[str]
-) -> Iterator[tuple[Picture | None, str]]:
-    """Each picture with its caption, or None with the reason."""
-    names = [f"parameter {n}" for n in range(values.shape[1])]
-    figure = new_figure(min(9, 3 * len(names)), 2.2)
-    for ax, column, name in zip(np.ravel(figure.subplots(1, len(names))), values.T, names, strict=True):
-        ax.hist(column, min(30, 5 + len(column) // 5))
-        ax.set(xlabel=name)
-    figure.axes[0].set(ylabel="recordings")
-    yield to_picture(figure), "How the recordings spread over each parameter."
-
-    acted_on = graphs[:, :, len(tokens) : len(tokens) + len(names)].mean((0, 2))
-    shown = np.sort(np.argsort(-acted_on, kind="stable")[:_MOST_TOKENS_DRAWN])
-    rows, others = [short(tokens[n]) for n in shown], np.arange(len(tokens), graphs.shape[2])
-    columns = [*rows, *names, *map(short, data.input_names)]
-    figure = new_figure(min(9.5, 3.5 + 0.45 * len(columns)), min(9, 2 + 0.45 * len(rows)))
-    plots.plot_graph(graphs[:, shown][..., [*shown, *others]], rows, columns, figure.subplots())
-    part = (
-        "" if len(shown) == len(tokens) else f" These are the {len(shown)} on which the parameters act most."
-    )
-    yield to_picture(figure), f"What each variable's next value depends on.{part}"
-
-    if len(tokens) <= _MOST_TOKENS_VARIED and len(names) <= _MOST_PARAMETERS_VARIED:
-        x, inputs = data.X[0], data.inputs
-        figure = new_figure(min(9.5, 1 + 2.8 * len(names)), 0.6 + 1.3 * len(tokens))
-        axes = figure.subplots(len(tokens), len(names), sharex=True, sharey="row")
-        try:
-            steps = min(40, len(x) - model.lag_)
-            plots.plot_interventions(model, x[: model.lag_], steps, inputs[0] if inputs else None, rows, axes)
-            yield (
-                to_picture(figure),
-                "What the model expects from the first recording's start, as one parameter varies.",
-            )
-        except ValueError:
-            yield None, "The model's own predictions blow up over many steps, so none is drawn."
-    if len(model.history_):
-        figure = new_figure(7.5, 5.5)
-        plots.plot_training(model, figure.subplots(3, sharex=True))
-        yield (
-            to_picture(figure),
-            "The training. An error of 1 is that of a linear extrapolation of each variable.",
-        )

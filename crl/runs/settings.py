@@ -56,7 +56,8 @@ def _checked(fields: dict[str, Any]) -> Settings:
         raise ValueError("its checksum does not match")
     layout = Layout(**{name: _tuples(value) for name, value in fields["layout"].items()})
     # Without a checksum, only impossible values give damage away.
-    check_positive("rate", fields["layout"]["rate"])
+    if layout.resample:
+        check_positive("rate", fields["layout"]["rate"])
     if layout.file_rate is not None:
         check_positive("file_rate", layout.file_rate)
     if layout.window is not None:
@@ -93,7 +94,7 @@ def _plan(layout: Layout, fields: dict[str, Any]) -> Plan:
     return Plan(
         layout,
         tuple(Column(each["name"], Role(each["role"]), Reason(each["reason"])) for each in fields["columns"]),
-        Reason(fields["rate_reason"]),
+        fields["rate_reason"] and Reason(fields["rate_reason"]),
         tuple(fields["recorded_rates"]),
         {Kind(kind): count for kind, count in fields["counts"].items()},
         dict(fields.get("units", {})),

@@ -10,12 +10,13 @@ import pandas as pd
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
     table = table.rename(columns=_as_text)
-    if "recording" in table:
-        table["recording"] = table["recording"].map(
-            {name: _as_text(name) for name in set(table["recording"])}
-        )
+    texts = set(table.columns)
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        safe = {cell: _as_text(cell) if isinstance(cell, str) else cell for cell in set(table[name])}
+        table[name] = table[name].map(safe)
+        texts |= set(map(str, safe.values()))
     # Some spreadsheets split a line at semicolons, and would find the start of a cell there.
-    risky = any(";" in text for text in (*table.columns, *set(table.get("recording", []))))
+    risky = any(";" in text for text in texts)
     quoting: Any = csv.QUOTE_NONNUMERIC if risky else csv.QUOTE_MINIMAL
     table.to_csv(path, index=False, quoting=quoting, errors="replace")
 

@@ -1,7 +1,16 @@
 """Brings the tree of an older archive up to the current format, one version at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
+
+
+def norms_of_version_1(errors: Sequence[float], n_params: int) -> dict[str, Any]:
+    """It kept only the mean of the held-out errors, and not their spread. So the limit is a wide one."""
+    reach = np.full(n_params, 4.0)
+    misfit = max(errors[-1] if len(errors) else 1.0, 1e-6) ** 0.5
+    return {"misfit": misfit, "limit": 5.0, "lowest": -reach, "highest": reach, "widening": 1.0}
 
 
 def _from_version_1(kind: str, tree: Any) -> Any:
@@ -16,7 +25,17 @@ def _from_version_1(kind: str, tree: Any) -> Any:
             "read_twice": attends,
             "warp": False,
         }
-        return tree | {"architecture": architecture, "rules": None}
+        sizes, tree = tree["sizes"], dict(tree)
+        model = {key: tree.pop(key) for key in ("sizes", "network", "scaling")}
+        schema = {"frame": tree.pop("frame"), "n_inputs": sizes["inputs"], "names": None, "input_names": None}
+        del tree["architecture"]
+        return tree | {
+            "schema": schema | {"timed": False, "schedule": None},
+            "model": {"architecture": architecture, "rules": None, **model, "step": 1.0},
+            "diagnosis": tree["diagnosis"]
+            | {"dynamics": "one_step", "reason": "", "error": None, "pca_error": None},
+            "norms": norms_of_version_1(tree["history"].get("error", []), sizes["params"]),
+        }
     if kind == "MechanismMoE":
         design = {"independent": False, "by_state": False, "rules": None}
         return {"held_out_loss": None} | tree | {"kinked": False, "design": design}

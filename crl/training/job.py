@@ -27,6 +27,10 @@ class Job:
         self.ranks, self.graphs = ranks or Ranks(), capture.Graphs(recorder)
         self.callbacks = [self.ranks, *callbacks]
 
+    def alone(self) -> "Job":
+        """With the same progress bar and checkpoint, for a phase that each rank runs whole, on the CPU."""
+        return Job(self.callbacks[1:])
+
 
 @contextmanager
 def start_job(

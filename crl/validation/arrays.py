@@ -13,10 +13,14 @@ Floats = NDArray[np.float64]
 _LARGEST = 1e150  # Squares must stay finite.
 
 
-def as_floats(values: Any, name: str) -> Floats:
-    """Takes arrays, tensors, frames and nested lists of finite real numbers."""
+def as_floats(values: Any, name: str, missing: bool = False) -> Floats:
+    """Takes arrays, tensors, frames and nested lists of finite real numbers, and with `missing` NaN too."""
     if "torch" in sys.modules and isinstance(values, sys.modules["torch"].Tensor):  # Readers do without it.
         values = values.detach().cpu() if values.is_complex() else values.detach().cpu().double()
+    if missing and isinstance(values, pd.DataFrame | pd.Series):
+        values = values.to_numpy(na_value=np.nan) if values.isna().any(axis=None) else values
+    elif missing and np.ma.is_masked(values):
+        values = values.astype(np.float64).filled(np.nan)
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked values. Fill them, or cut the recording there.")
     try:
@@ -26,8 +30,10 @@ def as_floats(values: Any, name: str) -> Floats:
         array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of real numbers, but {error}") from None
-    if not (valid := np.abs(array) < _LARGEST).all():
+    if not (valid := (np.abs(array) < _LARGEST) | (missing and np.isnan(array))).all():
         index = np.argwhere(~valid)[0].tolist()
+        if missing:
+            raise ValueError(f"{name} holds {array[tuple(index)]} at {index}. Mark a missing value with NaN.")
         raise ValueError(
             f"{name} holds {array[tuple(index)]} at {index}. NaN and infinity cannot be used: "
             "fill the gap, or cut the recording there."
@@ -35,7 +41,9 @@ def as_floats(values: Any, name: str) -> Floats:
     return array
 
 
-def check_trajectories(values: Any, name: str, ranks: Sequence[int], layout: str) -> list[Floats]:
+def check_trajectories(
+    values: Any, name: str, ranks: Sequence[int], layout: str, missing: bool = False
+) -> list[Floats]:
     """Returns one array a trajectory. They may differ in length only, and `ranks` count their own axes."""
     if isinstance(values, pd.DataFrame | str | bytes | dict) or not np.iterable(values):
         raise TypeError(f"{name} must be an array {layout} or a list of trajectories, got {type(values)}.")
@@ -45,7 +53,7 @@ def check_trajectories(values: Any, name: str, ranks: Sequence[int], layout: str
     ):  # Many short ones are slow.
         arrays = list(whole)
     else:
-        arrays = [as_floats(trajectory, f"{name}[{n}]") for n, trajectory in enumerate(values)]
+        arrays = [as_floats(trajectory, f"{name}[{n}]", missing) for n, trajectory in enumerate(values)]
     if not arrays:
         raise ValueError(f"{name} holds no trajectory.")
     first = arrays[0].shape

@@ -51,7 +51,7 @@ def test_a_run_of_each_version_still_gives_its_table(version, kind, tmp_path):
     result = CliRunner().invoke(app, ["apply", str(run), str(SAMPLES / f"{kind}.csv"), "-o", str(tmp_path)])
     assert result.exit_code == 0, result.output
     found, expected = (pd.read_csv(folder / f"{kind}.csv") for folder in (tmp_path, run))
-    pd.testing.assert_frame_equal(found, expected, atol=1e-3)
+    pd.testing.assert_frame_equal(found[expected.columns], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["parameters", "mixing"])
@@ -63,7 +63,8 @@ def test_a_stored_model_is_saved_again_whole_under_the_same_keys(version, kind, 
     assert old.pop("settings").items() <= new.pop("settings").items()
     assert (new_kind, new.keys()) == (old_kind, old.keys())
     if version == 1:  # It lacks the settings of the gates.
-        new["network"] = {name: x for name, x in new["network"].items() if not name.endswith("_extra_state")}
+        owner = new.get("model", new)
+        owner["network"] = {name: x for name, x in owner["network"].items() if "_extra_state" not in name}
     for key in old:
         assert archive.fingerprint(new[key]) == archive.fingerprint(old[key]), key
 
@@ -129,3 +130,13 @@ def test_saving_replaces_a_damaged_model_but_no_other_file(tmp_path):
         (tmp_path / name).write_bytes(content)
         model.save(tmp_path / name)
         assert crl.load(tmp_path / name).get_params() == model.get_params()
+
+
+def test_a_stored_run_of_the_rollout_model_still_gives_its_table(tmp_path):
+    run = SAMPLES / "version-2" / "curves"
+    result = CliRunner().invoke(
+        app, ["apply", str(run), str(SAMPLES / "parameters.csv"), "-o", str(tmp_path)]
+    )
+    assert result.exit_code == 0, result.output
+    found, expected = (pd.read_csv(folder / "parameters.csv") for folder in (tmp_path, run))
+    pd.testing.assert_frame_equal(found, expected, atol=2e-3)

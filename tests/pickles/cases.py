@@ -37,7 +37,7 @@ def build(name):
 
     if name in PARAMETERS:
         model = crl.ParameterVAE(1, lag=1, n_restarts=1, max_steps=10, **PARAMETERS[name]).fit(STATES)
-        for weight in model._network.parameters():  # Few distinct values keep the sample small.
+        for weight in model._model.network.parameters():  # Few distinct values keep the sample small.
             weight.data = (64 * weight.data).round() / 64
         return model
     if name in FRAMES:

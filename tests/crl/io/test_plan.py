@@ -70,7 +70,7 @@ def test_what_is_left_out_is_counted_and_inspect_prints_it(tmp_path):
         "short_gaps": 1,
         "short_pieces": 4,
     }
-    printed = CliRunner().invoke(app, ["inspect", str(tmp_path)]).output
+    printed = CliRunner().invoke(app, ["inspect", str(tmp_path), "--rate", "4"]).output
     assert "trial     trial (known by its name)" in printed
     assert "Left out stretches of under 6 frames: 4 rows" in printed
 

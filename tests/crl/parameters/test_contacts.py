@@ -39,6 +39,6 @@ def test_it_is_kept_only_if_it_predicts_better_and_is_then_saved(dense_error, ke
         model = ParameterVAE(2, lag=1, n_restarts=1, max_steps=3).fit(X)
     model.save(tmp_path / "model")
     loaded = load(tmp_path / "model")
-    assert Architecture.of(loaded._network).decoder == kept
+    assert Architecture.of(loaded._model.network).decoder == kept
     assert np.array_equal(loaded.local_graphs(X), model.local_graphs(X))
     assert np.array_equal(*(m.rollout(X[:, :1], np.ones(2), 3) for m in (loaded, model)))

@@ -35,7 +35,9 @@ def test_an_experiment_draws_its_figure(name, tmp_path):
 @pytest.mark.usefixtures("short")
 def test_the_timed_fit_uses_the_back_end_that_it_names():
     model, test = paper._fit("local_particle", 0, "reference", 2)
-    assert {part.backend for part in model._network.modules() if hasattr(part, "backend")} == {"reference"}
+    assert {part.backend for part in model._model.network.modules() if hasattr(part, "backend")} == {
+        "reference"
+    }
     assert model.seconds_to(2, test) == math.inf
     assert model.seconds_to(-math.inf, test) == model.snapshots[0].seconds
 

@@ -19,10 +19,10 @@ def _short_fits(monkeypatch):
 
 
 def test_the_parameter_of_a_ball_follows_its_drag(recordings):
-    """Both correlations are 0.86 to 0.89 on three seeds. Chance gives about 0.3."""
+    """Chance gives correlations of about 0.3."""
     figures = parameters.fit_ball_drops(0, recordings)
     assert np.isfinite(list(figures.values())).all()
-    assert figures["lag"] == 1
+    assert figures["rollouts"]
     assert figures["against drag"] > 0.8
     assert figures["between drops"] > 0.8
 

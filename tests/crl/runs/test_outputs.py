@@ -46,7 +46,8 @@ def record(path, seed):
 def study(tmp_path_factory):
     """Recordings, a run and its answer for one of them. Drawing would take most of the time."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("crl.runs.parameters._draw", lambda *_: [])
+        for name, nothing in {"fits": (None, ""), "effects": (None, ""), "details": []}.items():
+            patch.setattr(f"crl.runs.parameter_plots.{name}", lambda *_, nothing=nothing: nothing)
         patch.setattr("crl.runs.mixing.to_picture", lambda _: Picture("", 1))
         with pytest.MonkeyPatch.context() as place:
             place.chdir(folder := tmp_path_factory.mktemp("study"))
@@ -215,7 +216,7 @@ def test_a_run_holds_its_folder_while_it_reads(monkeypatch):
     def read(*_, **__):
         raise ValueError(crl("apply run bob.csv -o new", 2))
 
-    monkeypatch.setattr(commands, "read", read)
+    monkeypatch.setattr(commands, "read_views", read)
     assert "Another process is writing new/" in crl(f"{PARAMS} -o new", 2)
 
 

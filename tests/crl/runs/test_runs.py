@@ -41,7 +41,15 @@ def follow(tutorial, shortcut):
 def test_the_tutorial_on_parameters(root):
     follow(root / "docs" / "tutorial-parameters.md", "--restarts 1 --max-steps 150")
     found, true = pd.read_csv("run/parameters.csv"), pd.read_csv("truth.csv")
-    assert list(found) == ["recording", "parameter_0", "parameter_1", "parameter_0_std", "parameter_1_std"]
+    assert list(found) == [
+        "recording",
+        "parameter_0",
+        "parameter_1",
+        "parameter_0_std",
+        "parameter_1_std",
+        "misfit",
+        "outside",
+    ]
     assert found["recording"].tolist() == [f"sites:{n}" for n in range(500)]
     assert metrics.pearson_mcc(true.iloc[:, 1:].rank(), found.iloc[:, 1:3].rank()) > 0.9
     assert len(pd.read_csv("new/parameters.csv")) == 10
@@ -165,3 +173,50 @@ def test_bad_input_is_named_and_leaves_nothing(line, message):
     crl("simulate local_particle -o x.csv -n 3")
     assert message in crl(line, 2)
     assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_the_tutorial_on_measured_curves(root, recordings):
+    Path("Theoph.csv").symlink_to(recordings / "pharmacokinetics" / "Theoph.csv")
+    follow(root / "docs" / "tutorial-curves.md", "")
+    table, report = pd.read_csv("theoph/parameters.csv"), Path("theoph/report.html").read_text()
+    assert table[["recording", "Dose", "Wt"]].iloc[0].tolist() == ["Theoph:1", 4.02, 79.6]
+    assert not table["outside"].any()
+    assert "The fit can be trusted" in report
+    assert "PCA with 2 components" in report
+    assert "Frames: 11 a recording" in report
+
+
+def test_doses_in_rows_of_their_own_mixed_schedules_and_labels_reach_the_table():
+    rng, rows = np.random.default_rng(0), []
+    for subject in range(8):
+        label = [NASTY, "placebo"][subject % 2]
+        rows += [(subject, time, np.nan, 50, label) for time in (0, 2)]
+        rows += [
+            (subject, time, rng.uniform(1, 2), 0, label)
+            for time in ([0, 1, 2, 5, 24], [0.5, 3, 12])[subject % 2]
+        ]
+    table = pd.DataFrame(rows, columns=["subject", "time (h)", "conc", "amount", "arm"])
+    table.sort_values(["subject", "time (h)"], kind="stable").to_csv("pk.csv", index=False)
+    assert "as they were recorded" in crl("inspect pk.csv --inputs amount")
+    assert "Frames: 5 to 7" in crl(
+        f"params pk.csv --inputs amount --n-params 1 --log-scale conc -o run {QUICK}"
+    )
+    crl("apply run pk.csv -o new")
+    fitted, applied = (pd.read_csv(f"{folder}/parameters.csv") for folder in ("run", "new"))
+    pd.testing.assert_frame_equal(fitted, applied)
+    assert [arm[:3] for arm in fitted["arm"]] == ["'=1", "pla"] * 4
+    assert load("run")._model.units.events.all()
+
+
+def test_apply_marks_noise_as_outside():
+    crl("simulate dual_particle -o d.npz -n 40")
+    crl("params d.npz -o run --restarts 1 --max-steps 30")
+    data = io.read("d.npz")
+    noise = np.random.default_rng(0).normal(size=(4, 24, 8))
+    np.savez("noise.npz", states=noise, columns=data.columns, time=data.times[0])
+    assert "Do not rely on the values of 4 of the 4" in crl("apply run noise.npz -o new")
+    table = pd.read_csv("new/parameters.csv")
+    assert table["outside"].all()
+    assert (table.filter(like="_std") >= 1).all(axis=None)
+    assert 'class="good"' not in Path("new/report.html").read_text()

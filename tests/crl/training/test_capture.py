@@ -58,7 +58,7 @@ def quick(monkeypatch):
     monkeypatch.setattr(align, "_STEPS", 1)
     monkeypatch.setattr(untangling, "_LEAST_RECORDINGS", 1)
     monkeypatch.setattr(untangling, "_UNMOVED", 2)  # So that the phase after the joint one runs too.
-    monkeypatch.setattr(assessment, "_start_dependence", lambda _, params: np.zeros(params.shape[1]))
+    monkeypatch.setattr(assessment, "start_dependence", lambda _, params: np.zeros(params.shape[1]))
 
 
 def weights_after_each_phase(model, arguments, monkeypatch):
