@@ -95,7 +95,7 @@ def _library(
 def _regress(
     library: Floats, terms: list[str], rate: Floats, held: np.ndarray | None, most: int
 ) -> tuple[dict[str, float], float]:
-    """Matching pursuit makes a shortlist, from which the least useful terms are dropped one by one."""
+    """Matching pursuit makes a shortlist, from which the least useful terms are dropped or exchanged."""
     fitted, tried = (slice(None), slice(None)) if held is None else (~held, held)
     spread, y = library[fitted].std(0), rate[fitted] - rate[fitted].mean()
     varies = np.flatnonzero(spread > 1e-12 * np.abs(library).max(0))
@@ -108,12 +108,14 @@ def _regress(
     else:
         listed = np.arange(len(varies))
     gram, pull = design.T @ design + 1e-9 * np.eye(len(varies)), design.T @ y
+    shortlists = []
     while len(listed):
+        listed = listed if len(listed) > most else _exchanged(listed, gram, pull)
         inverse = np.linalg.inv(gram[np.ix_(listed, listed)])
-        losses = (inverse @ pull[listed]) ** 2 / inverse.diagonal()
-        if len(listed) <= most and losses.min() > _LEAST_SHARE:
-            break
-        listed = np.delete(listed, losses.argmin())
+        sizes = inverse @ pull[listed]
+        shortlists += [(listed, sizes @ pull[listed])] * (len(listed) <= most)
+        listed = np.delete(listed, (sizes**2 / inverse.diagonal()).argmin())
+    listed = max([(listed, 0), *shortlists], key=lambda each: each[1] - _LEAST_SHARE * len(each[0]))[0]
     if not len(chosen := varies[listed]):
         return {"1": float(rate.mean())}, 0.0
     scaled = library[:, chosen] / spread[chosen]
@@ -122,3 +124,14 @@ def _regress(
     constant = line.intercept_ if line.intercept_**2 > _LEAST_SHARE * rate.var() else 0.0
     explained = float(r2_score(rate[tried], scaled[tried] @ line.coef_ + constant))
     return ({"1": float(constant)} if constant else {}) | found, explained
+
+
+def _exchanged(listed: np.ndarray, gram: Floats, pull: Floats) -> np.ndarray:
+    """Each term in turn gives way to the one that adds most to the others. Dropping alone can go astray."""
+    for _ in range(2 * len(listed)):
+        others = listed[1:]
+        blends = np.linalg.solve(gram[np.ix_(others, others)], gram[others])
+        fresh = gram.diagonal() - (gram[others] * blends).sum(0)
+        gains = np.where(fresh > 1e-6, (pull - pull[others] @ blends) ** 2 / fresh.clip(1e-6), -1)
+        listed = np.append(others, gains.argmax() if gains.max() >= 0 else listed[0])
+    return np.sort(listed)

@@ -79,8 +79,9 @@ def test_noise_and_far_recordings_are_outside_with_wide_spreads(model):
 
 
 def test_the_equation_is_that_of_a_decay(model):
-    (equation,) = model.equations(X, times=TIMES, max_terms=2)
-    assert equation.terms == pytest.approx({"level": -0.3, "parameter_0 * level": 0.085}, abs=0.03)
+    (equation,) = model.equations(X, times=TIMES)
+    expected = {"1": 0, "level": -RATE.mean(), "parameter_0 * level": RATE.std()}
+    assert {"1": 0} | equation.terms == pytest.approx(expected, abs=0.03)
     assert equation.explained > 0.9
     assert str(equation).startswith("d(level)/dt = -0.")
 
