@@ -15,7 +15,7 @@ from crl.validation import Floats
 _MOST_SAMPLES, _MOST_PARENTS_SQUARED, _SHORTLIST = 5000, 12, 24
 _MOST_ROWS, _MOST_TRAJECTORIES = 20_000, 200
 _OFTEN = 0.02  # An edge makes a parent if it is there in this share of the steps.
-_LEAST_SHARE = 0.003  # Of the variance, that a term must explain.
+_LEAST_SHARE = 0.01  # Of the variance, that a term must explain.
 _HELD_OUT = 4  # Every so many trajectories, one is.
 
 
