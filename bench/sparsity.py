@@ -69,8 +69,8 @@ def draw(table: pd.DataFrame, path: Path) -> None:
         xlabel="edges kept, %",
         ylabel="cross-entropy above the dense model's, nats",
         xscale="log",
-        yscale="log",
     )
+    ax.set_yscale("symlog", linthresh=0.02)
     ax.set_xticks([2, 5, 10, 20, 50], ["2", "5", "10", "20", "50"])
     ax.grid(alpha=0.3, which="both")
     ax.legend()

@@ -71,13 +71,13 @@ EXPERIMENTS = {
             for system, decoder in (("bounce", "transformer"), ("springs", "spartan"))
             for weight in (0.0, 1e-6)
         ],
-        2,
+        1,
         draw=figures.logit_ablation,
     ),
     "kl-ablation": Experiment(
         fit,
-        [{"system": "dual_particle", "decoder": "mlp", "kl_weight": 10.0**e} for e in (-6, -4, -3, -2, -1)],
-        2,
+        [{"system": "dual_particle", "decoder": "mlp", "kl_weight": 10.0**e} for e in (-6, -4, -2, -1)],
+        1,
         draw=figures.kl_ablation,
     ),
     "time": Experiment(

@@ -83,7 +83,7 @@ def _rank(a: np.ndarray, b: np.ndarray) -> float:
 
 
 EXPERIMENTS = {
-    "parameters": Experiment(fit_system, [{"system": system} for system in _SYSTEMS], 2),
+    "parameters": Experiment(fit_system, [{"system": system} for system in _SYSTEMS], 1),
     "noise": Experiment(
         fit_system, [{"system": s, "noise": n} for s in _SYSTEMS for n in list(_NOISES)[1:]], 1
     ),

@@ -20,6 +20,7 @@ _FINEST = 1e-3  # Of a variable's spread.
 _FIRST_SIZES, _FIRST_LENGTHS = (-1.5, -2.0, -2.0), (0.0, -1.4, -1.6)
 _LONGER = {False: 3.0, True: 1.4}  # By how much those may grow, in flexible and in plain noise.
 _EVEN_SIZE = -3.5
+_COMMON_ANCHORS, _COMMON_SHARE = 24, 0.4  # The second is the prior's spread, as a share of the noise.
 _BUMPS = 10
 _PACE = 3.0  # These weights have farther to go than the network's.
 
@@ -47,6 +48,8 @@ class Noise(nn.Module):
         self.shape, self.tied = (members, 1, variables, 1 if tied else 4, _ANCHORS + 3), tied
         self.plain = tied
         self.weights = nn.Parameter(torch.zeros(self.shape).flatten())
+        # What all recordings have in common at each time, such as a weighing day on which the scale was off.
+        self.common = nn.Parameter(torch.zeros(0 if tied else variables * _COMMON_ANCHORS))
 
     @classmethod
     def even(cls, variables: int) -> "Noise":
@@ -58,6 +61,7 @@ class Noise(nn.Module):
     def decay(self) -> Tensor:
         """[member]: the negative log-density of the weights under their prior."""
         course, slope, size, length = (_PACE * self.weights.view(self.shape)).split([_ANCHORS, 1, 1, 1], 4)
+        common = (_PACE * self.common).square().sum() / 2
         stiffness = 4 if self.tied else 2
         parts = (
             stiffness * course.diff(),
@@ -66,17 +70,17 @@ class Noise(nn.Module):
             size[:, :, :, 1:] / 2,
             length,
         )
-        return torch.stack([part.square().flatten(1).sum(1) for part in parts]).sum(0) / 2
+        return torch.stack([part.square().flatten(1).sum(1) for part in parts]).sum(0) / 2 + common
 
     def forward(self, columns: Tensor, level: Tensor, batch: Batch) -> Weighed:
+        """The middle column is what the curve leaves over."""
         weights = _PACE * self.weights.view(self.shape).double()
         weights = (
             weights.expand(-1, -1, -1, 3, -1) if self.tied else weights[:, :, :, :1] + weights[:, :, :, 1:]
         )
         course, slope, size, length = weights.split([_ANCHORS, 1, 1, 1], 4)
         clock = batch.clock[:, :, None]
-        hats = 1 - ((_ANCHORS - 1) * clock.clamp(max=1)[..., None, :] - torch.arange(_ANCHORS)[:, None]).abs()
-        logs = course @ hats.clamp(min=0) + size + slope * level.detach().clamp(-3, 3)[..., None, :]
+        logs = course @ _hats(clock, _ANCHORS) + size + slope * level.detach().clamp(-3, 3)[..., None, :]
         white, rough, smooth = (logs.clamp(-12, 4) + torch.tensor(_FIRST_SIZES)[:, None]).exp().unbind(3)
         lengths = (length * (not self.tied)).clamp(-4, _LONGER[self.plain]) + torch.tensor(_FIRST_LENGTHS)[
             :, None
@@ -87,6 +91,11 @@ class Noise(nn.Module):
             solved, *rest = _solve_rough(columns, white, rough, memory, batch)
             return Weighed(torch.einsum("imbvt,jmbvt->mbij", columns, solved), *rest)
 
+        anchors = _PACE * self.common.view(-1, 1, _COMMON_ANCHORS).double()
+        size = _COMMON_SHARE * (white + rough.square() + smooth.square() / 10).sqrt()
+        common = size * (anchors @ _hats(clock, _COMMON_ANCHORS))[..., 0, :]
+        shift = common * (torch.arange(len(columns)) == len(columns) // 2).view(-1, 1, 1, 1, 1)
+        columns = columns - shift
         centres = torch.linspace(-0.1, 1.1, _BUMPS).view(-1, 1, 1, 1, 1)
         bumps = (-((clock.clamp(max=1.1) - centres) / (width + 0.1)).square()).softmax(0).sqrt() * smooth
         solved, log_determinant, taken, variance = _solve_rough(
@@ -101,8 +110,14 @@ class Noise(nn.Module):
         if self.training:
             return Weighed(products, log_determinant, columns, variance)
         left = torch.linalg.solve_triangular(factor, (bumps - taken[:_BUMPS]).movedim(0, 3), upper=False)
-        wander = taken[_BUMPS:] + (shares.mT @ left).movedim(3, 0)
+        wander = shift + taken[_BUMPS:] + (shares.mT @ left).movedim(3, 0)
         return Weighed(products, log_determinant, wander, variance + left.square().sum(3))
+
+
+def _hats(clock: Tensor, count: int) -> Tensor:
+    """[..., anchor, time]: the weights that interpolate linearly between evenly spaced anchors."""
+    places = (count - 1) * clock.clamp(max=1)[..., None, :]
+    return (1 - (places - torch.arange(count)[:, None]).abs()).clamp(min=0)
 
 
 def _solve_rough(
