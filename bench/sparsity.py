@@ -72,7 +72,8 @@ def draw(table: pd.DataFrame, path: Path) -> None:
     )
     ax.set_yscale("symlog", linthresh=0.02)
     ax.set_xticks([2, 5, 10, 20, 50], ["2", "5", "10", "20", "50"])
-    ax.grid(alpha=0.3, which="both")
+    ax.minorticks_off()
+    ax.grid(alpha=0.3)
     ax.legend()
     figure.savefig(path, dpi=90)
 
