@@ -76,7 +76,7 @@ class SparsifyCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._pruner.is_due(state.global_step):
-            self._pruner.steer()
+            self._pruner.evaluate()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" in logs and (scores := self._replacement.scores):

@@ -148,7 +148,7 @@ class _Run:
             pruner.step(self.step, share)
             self.step += 1
             if pruner.is_due(self.step):
-                pruner.steer()
+                pruner.evaluate()
             if math.isfinite(score.divergence):
                 average = Score(*(0.9 * old + 0.1 * new for old, new in zip(average, score, strict=True)))
             self.tell("training", average)

@@ -24,7 +24,6 @@ _MARGIN_RATE = 0.02  # Of the margins' logarithms.
 _MOST_CALIBRATED, _MOST_HELD_BYTES = 16, 2**29
 SEARCHES, _MOST_SEARCHES, _CLOSE = 4, 10, 0.94  # A search ends within this share of the tolerance.
 _WARM_UP_STEPS, _STEPS_PER_HELD_OUT_BATCH = 10, 12
-_AIM = 0.95  # Of the tolerance, so that some evaluations hold it.
 _OPEN, _MOST_DAMPING = 1e4, 3.0
 
 
@@ -117,16 +116,6 @@ class Pruner:
     def is_due(self, done: int) -> bool:
         """Whether to evaluate, which then takes a few hundredths of the time."""
         return done % (_STEPS_PER_HELD_OUT_BATCH * len(self.held_out)) == 0
-
-    def steer(self) -> None:
-        """Evaluates, and asks more of the training batches if the held-out ones fare worse than they do.
-
-        A model can learn a small training set by heart, and would then never hold the tolerance again.
-        """
-        excess = self.evaluate().divergence / self.tolerance
-        if excess > 0:
-            target = self.constraint.target.item() * (_AIM / min(excess, 2)) ** 0.5
-            self.constraint.target.fill_(min(max(target, self.tolerance / 10), self.tolerance))
 
     @torch.no_grad()
     def evaluate(self) -> Score:

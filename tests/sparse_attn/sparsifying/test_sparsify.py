@@ -245,12 +245,3 @@ def test_bad_input_is_named_and_changes_nothing(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sparsify(**{"model": model, "batches": text(5), "progress": False, **options})
     assert not any(gates.relative for gates in conversion_report(model).sparse.values())
-
-
-def test_the_target_falls_while_the_held_out_batches_fail_and_then_recovers(monkeypatch):
-    steered, targets = pruner.Pruner(convert(Small()), {}, 0.02, None), []
-    for divergence in (0.038, 0.038, 0.019, 0.001):
-        monkeypatch.setattr(steered, "evaluate", lambda divergence=divergence: pruner.Score(0.5, divergence))
-        steered.steer()
-        targets.append(steered.constraint.target.item())
-    assert targets == pytest.approx([0.02 / 2**0.5, 0.01, 0.01, 0.02])
