@@ -106,7 +106,7 @@ class Diagnosis:
     @property
     def verdict(self) -> str:
         """The whole diagnosis in words, as `print` shows it."""
-        lines = self.describe_fit()
+        lines = [*self.describe_fit(), *self.describe_choice()]
         for i in range(len(self.half_agreement)):
             kind = "identifiable" if self.identifiability.identifiable[i] else "a blend of constants"
             doubts = self.describe_doubts(i) or f"{kind}, and the same in both halves and all restarts"
@@ -117,11 +117,13 @@ class Diagnosis:
     def describe_fit(self) -> list[str]:
         """Sentences on the fit as a whole."""
         lines = [f"Training stopped early: {self.stop_reason}."] if self.stop_reason else []
-        if self.reason:
-            lines.append(f"The fit took {_MODELS[self.dynamics]}, because {self.reason}.")
         if self.gain < LEAST_GAIN:
             return [*lines, "Cannot tell: the parameters do not improve predictions on held-out recordings."]
         return [*lines, f"The parameters remove {self.gain:.1%} of the error on held-out recordings."]
+
+    def describe_choice(self) -> list[str]:
+        """A sentence on which model the fit took. A model of format 1 has none."""
+        return [f"The fit took {_MODELS[self.dynamics]}, because {self.reason}."] if self.reason else []
 
     def describe_errors(self, names: Sequence[str]) -> str:
         """Beside those of PCA. It is empty for a model of format 1."""

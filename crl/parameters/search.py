@@ -99,6 +99,8 @@ def _choose_dynamics(problem: Problem, count: int, job: Job) -> tuple[Problem, C
     """Leaves one view of the data. Trying the other one draws none of the fit's random numbers."""
     if problem.recorded is None or problem.even is None:
         return problem, None
+    if len(problem.recorded) > problem.recorded.groups.max() + 1:
+        return problem._replace(recorded=None, reason="the trajectories are windows of longer ones"), None
     with isolated(problem.seed):
         sizes = problem.sizes._replace(params=count)
         to_beat, reason = choice.try_one_step(problem.even, sizes, problem.settings.max_steps)

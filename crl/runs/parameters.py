@@ -127,7 +127,7 @@ def _answer(model: ParameterVAE, data: Dataset, folds: Sequence[Fold]) -> Answer
         most_start_dependence=MOST_START_DEPENDENCE[model.dynamics_],
         plots=list(draw.details(model, data, table[names].to_numpy(), graphs)),
     )
-    return Answer(PARAMETERS, table, page, [headline, *diagnosis.describe_fit()[:-1], *findings])
+    return Answer(PARAMETERS, table, page, [headline, *diagnosis.describe_choice(), *findings])
 
 
 def _even_times(data: Dataset, step: float) -> list[np.ndarray]:
