@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def _short_fits(monkeypatch):
-    monkeypatch.setattr(parameters, "ParameterVAE", partial(ParameterVAE, max_steps=20, n_restarts=1))
+    monkeypatch.setattr(parameters, "ParameterVAE", partial(ParameterVAE, max_steps=300, n_restarts=1))
     for module in (gait, vehicles):
         monkeypatch.setattr(module, "MechanismMoE", partial(MechanismMoE, max_steps=20, n_restarts=1))
 
