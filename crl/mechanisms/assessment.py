@@ -6,9 +6,10 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+from scipy.linalg import helmert
 
 from crl.mechanisms.diagnosis import WANTED_ERROR, Diagnosis
-from crl.mechanisms.mixing import Centroids, Forecasts, autocorrelation_time, step_likelihood
+from crl.mechanisms.mixing import Centroids, Forecasts, autocorrelation_time, step_discount, step_likelihood
 from crl.validation import Floats
 
 _LEAST_SIGNIFICANCE = 3.0  # Standard errors, by which the likelihood ratio of two regimes must differ.
@@ -32,9 +33,11 @@ def diagnose(
     singular = np.linalg.svd(centroids.means[1:] - centroids.means[0], compute_uv=False)
     rank = int(np.sum(singular > approximation))
     precisions = [
-        step_likelihood(part, part.pure_weights(n)).precision.mean(0) for n, part in enumerate(held_out)
+        step_likelihood(part, part.pure_weights(n), step_discount(part, part.pure_weights(n))).precision.mean(0, float)
+        for n, part in enumerate(held_out)
     ]
-    weakest = np.linalg.eigvalsh(np.mean(precisions, 0))[1]  # The first belongs to the weights' sum.
+    basis = helmert(len(labels))  # Of the changes that keep the weights' sum.
+    weakest = np.linalg.eigvalsh(basis @ np.mean(precisions, 0) @ basis.T)[0]
     pairs = combinations(range(len(labels)), 2)
     return Diagnosis(
         sigma_min=float(singular[-1]) if len(singular) == len(labels) - 1 else 0.0,

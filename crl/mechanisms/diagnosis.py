@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,47 @@ from crl.storage.encoding import Tree
 
 WANTED_ERROR = 0.1  # Of a weight, in `steps_needed`.
 _MOST_STEPS = 1e4  # No drift is slow enough to average over more.
+MODEL = "MechanismMoE"  # Its name among the methods of a check.
+_BEATEN = 0.01  # The accuracy by which a baseline must lead, to raise a doubt.
+_CONFUSED = 0.25  # The share of two regimes' frames that go to each other, from which they count as alike.
+
+
+class Check(NamedTuple):
+    """How the model and two baselines label stretches that none of them was fitted to.
+
+    Attributes
+    ----------
+    confusion : dict from methods to int arrays, ``[true regime, found regime]``
+        The frames, for "MechanismMoE", "LDA" and "HMM".
+    whole_groups : bool
+        Whether no group of these stretches was trained on. If not, a new person will be harder.
+    """
+
+    confusion: dict[str, NDArray[np.intp]]
+    whole_groups: bool
+
+    @classmethod
+    def of(cls, truth: NDArray[np.intp], found: dict[str, NDArray[np.intp]], regimes: int, whole_groups: bool) -> "Check":
+        counts = {name: np.bincount(truth * regimes + own, minlength=regimes**2) for name, own in found.items()}
+        return cls({name: own.reshape(regimes, regimes) for name, own in counts.items()}, whole_groups)
+
+    @property
+    def accuracy(self) -> dict[str, float]:
+        """Each method's share of the frames that are right."""
+        return {name: float(counts.trace() / counts.sum()) for name, counts in self.confusion.items()}
+
+    @property
+    def shares(self) -> NDArray[np.float64]:
+        """The model's confusion matrix, as shares of each true regime's frames."""
+        return self.confusion[MODEL] / self.confusion[MODEL].sum(1, keepdims=True).clip(1)
+
+    def confused(self, labels: list[Any]) -> list[tuple[Any, Any]]:
+        pairs = np.argwhere(np.triu(self.shares + self.shares.T, 1) / 2 > _CONFUSED)
+        return [(labels[a], labels[b]) for a, b in pairs]
+
+    def describe(self) -> str:
+        figures = ", ".join(f"{name} {share:.1%}" for name, share in self.accuracy.items())
+        return f"Held-out frames that are labelled right: {figures}."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,6 +88,13 @@ class Diagnosis:
     held_out_loss : float or None
         The held-out negative log-likelihood of the weights that were kept, in nats a step. It is None for a
         model that was saved without it.
+    check : Check or None
+        The accuracy and the confusion matrix on held-out stretches, beside those of LDA and an HMM. It is None
+        for pictures, for sequences of a few frames, and for a model that was saved without it.
+    experts_hold : bool
+        Whether the experts describe the held-out data. If not, the weights rest mostly on the signatures.
+    regimes : list
+        The labels, in the order of the check's rows.
     """
 
     sigma_min: float
@@ -59,6 +107,9 @@ class Diagnosis:
     stop_reason: str | None
     outside: NDArray[np.bool_] | None = None
     held_out_loss: float | None = None
+    check: Check | None = None
+    experts_hold: bool = True
+    regimes: list[Any] | None = None
 
     @property
     def effective_snr(self) -> float:
@@ -74,7 +125,17 @@ class Diagnosis:
         doubts = [f"Training stopped early: {self.stop_reason}."] if self.stop_reason else []
         for a, b in self.alike:
             doubts.append(f"Cannot tell the regimes {a!r} and {b!r} apart. Merge them, or record more.")
-        if self.steps_needed > _MOST_STEPS and not self.alike:
+        if self.check is not None and self.regimes is not None:
+            accuracy = self.check.accuracy
+            if accuracy[best := max(accuracy, key=accuracy.__getitem__)] > accuracy[MODEL] + _BEATEN:
+                doubts.append(
+                    f"A simpler method wins on held-out stretches: {best} labels {accuracy[best]:.0%} of the "
+                    f"frames right, and the model {accuracy[MODEL]:.0%}."
+                )
+            missed = (self.check.shares.diagonal() < 0.5) & self.check.confusion[MODEL].any(1)
+            if names := ", ".join(repr(label) for label, lost in zip(self.regimes, missed, strict=True) if lost):
+                doubts.append(f"Most held-out frames of {names} go to other regimes.")
+        if self.steps_needed > _MOST_STEPS and self.experts_hold and not self.alike:
             doubts.append("Cannot tell some mixtures apart by their dynamics. Name fewer regimes in active.")
         if self.outside is not None and self.outside.any():
             doubts.append(
@@ -84,9 +145,16 @@ class Diagnosis:
         return doubts
 
     def describe_experts(self) -> list[str]:
-        """Sentences on the default method, which uses the dynamics."""
+        """Sentences on the default method."""
         lines = self.warnings or ["Every regime can be told from the others on held-out data."]
-        if self.steps_needed <= _MOST_STEPS:
+        if self.check is not None:
+            lines.append(self.check.describe())
+        if not self.experts_hold:
+            lines.append(
+                "The experts do not describe these recordings in full, so the weights rest mostly on each "
+                "regime's location, noise and linear dynamics."
+            )
+        elif self.steps_needed <= _MOST_STEPS:
             steps = math.ceil(self.steps_needed)
             lines.append(
                 f"The experts need about {steps} step{'s' * (steps > 1)} "
@@ -123,10 +191,12 @@ class Diagnosis:
             "alike": self.alike,
             "stop_reason": self.stop_reason,
             "outside": self.outside,
+            "check": self.check and {"confusion": self.check.confusion, "whole_groups": self.check.whole_groups},
+            "experts_hold": self.experts_hold,
         }
 
     @classmethod
-    def from_tree(cls, tree: Tree, held_out_loss: float | None) -> "Diagnosis":
+    def from_tree(cls, tree: Tree, held_out_loss: float | None, regimes: list[Any]) -> "Diagnosis":
         return cls(
             tree["sigma_min"],
             tree["noise"],
@@ -138,6 +208,9 @@ class Diagnosis:
             tree["stop_reason"],
             tree["outside"],
             held_out_loss,
+            tree["check"] and Check(tree["check"]["confusion"], tree["check"]["whole_groups"]),
+            tree["experts_hold"],
+            regimes,
         )
 
 

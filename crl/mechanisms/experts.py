@@ -125,13 +125,15 @@ class Experts(nn.Module):
         self.log_scale = nn.Parameter(torch.zeros(latents))
         self.log_scale_changes = nn.Parameter(torch.zeros(regimes * latents))
 
-    def forward(self, read: Tensor) -> Prediction:
+    def forward(self, read: Tensor, gains: Tensor | None = None) -> Prediction:
         """`read` is [regime, latent, source, window], and may have size 1 on its first two axes.
 
-        Without the terms before its sources, they count as 0.
+        Without the terms before its sources, they count as 0. `gains` [regime, latent, source] multiplies it.
         """
         weights = self.first if self.changes is None else self.first + self.changes
         weights, read = weights[..., -read.shape[2] - 1 :], F.pad(read, (0, 0, 0, 1), value=1.0)
+        if gains is not None:
+            weights = weights * F.pad(gains, (0, 1), value=1.0)[:, :, None]
         if read.shape[1] == 1:
             units = (weights.flatten(1, 2) @ read[:, 0]).unflatten(1, weights.shape[1:3])
         else:

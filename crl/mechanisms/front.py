@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 
 from crl.estimator import with_weights
@@ -24,7 +25,12 @@ class Units(NamedTuple):
     @classmethod
     def fit(cls, rows: Floats, shared: bool = False) -> "Units":
         """`shared` is for pixels, whose noise must not be blown up where nothing moves."""
-        mean, spread = rows.mean(0), rows.std(0)
+        if np.isnan(rows).any():
+            table = pd.DataFrame(rows)
+            mean, spread = (part.fillna(0).to_numpy() for part in (table.mean(), table.std(ddof=0)))
+            rows = table.ffill().bfill().fillna(0).to_numpy()
+        else:
+            mean, spread = rows.mean(0), rows.std(0)
         varies = changing_columns(rows)
         if shared and varies.any():
             return cls(np.full_like(mean, np.median(mean)), np.full_like(mean, 1 / spread.max()))
@@ -39,7 +45,7 @@ class Units(NamedTuple):
 
     def remove(self, rows: Floats, name: str) -> Floats:
         rows = (rows - self.mean) * self.factor
-        if np.abs(rows).max(initial=0) > _FARTHEST:
+        if (np.abs(rows) > _FARTHEST).any():
             raise ValueError(f"{name} lies far outside the fitted data. Are the units the same?")
         return rows
 

@@ -1,9 +1,11 @@
-"""Stage 2: the regimes' weights at every step of a recording."""
+"""What the network says about the regimes' weights at each step, and the poster's estimator of them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+import torch
 from scipy.ndimage import uniform_filter1d
 
 from crl.mechanisms.experts import DEGREES_OF_FREEDOM
@@ -12,8 +14,9 @@ from crl.storage.encoding import Tree
 from crl.training import student_t
 from crl.validation import Floats
 
-_MOST_ROUNDS, _SETTLED = 20, 2e-3
-_NEIGHBOURS, _TINY = 5, 1e-300
+NEIGHBOURS = 5  # Steps over which the size of the noise is judged.
+_CHUNK, _SURVEYED_STEPS, _TINY = 2048, 16_384, 1e-300
+_LARGEST = 1e15  # Of the noise, whose square must fit float32.
 
 
 class Forecasts(NamedTuple):
@@ -25,6 +28,7 @@ class Forecasts(NamedTuple):
     target: Floats  # [recording, time, latent]: the latents where their noise is additive.
     shift: Floats  # [recording, time, latent, regime]
     log_scale: Floats  # [recording, time, latent, regime]
+    complete: Floats  # [recording, time]: 1, or 0 where a value of the window is missing.
 
     @property
     def log_step_size(self) -> Floats:
@@ -32,7 +36,12 @@ class Forecasts(NamedTuple):
         return np.log(np.mean((self.latents - self.previous) ** 2, -1, keepdims=True) + 1e-9)
 
     def among(self, regimes: Sequence[int]) -> "Forecasts":
+        if list(regimes) == list(range(self.shift.shape[-1])):
+            return self
         return self._replace(shift=self.shift[..., regimes], log_scale=self.log_scale[..., regimes])
+
+    def during(self, steps: slice) -> "Forecasts":
+        return Forecasts(*(part[:, steps] for part in self))
 
     def pure_weights(self, regime: int) -> Floats:
         """The path ``[time, regime]`` that stays in one regime. The numbers wrap around."""
@@ -41,13 +50,24 @@ class Forecasts(NamedTuple):
 
     def noise(self, weights: Floats) -> tuple[Floats, Floats]:
         """The noise in units of its scale, and that scale. A mixture averages the shifts and log-scales."""
-        shift, log_scale = ((part @ weights[..., None])[..., 0] for part in (self.shift, self.log_scale))
-        return (self.target - shift) * np.exp(-log_scale), np.exp(log_scale)
+        weights = weights.astype(self.shift.dtype)
+        shift, log_scale = (np.einsum("rtlk,tk->rtl", part, weights) for part in (self.shift, self.log_scale))
+        noise = ((self.target - shift) * np.exp(-log_scale)).clip(-_LARGEST, _LARGEST)
+        return noise * self.complete[..., None], np.exp(log_scale)
 
     def log_likelihood(self) -> Floats:
         """Under each pure regime, ``[recording, time, regime]``, up to a constant."""
-        noise = (self.target[..., None] - self.shift) * np.exp(-self.log_scale)
-        return -(student_t.negative_log_likelihood(noise**2, DEGREES_OF_FREEDOM) + self.log_scale).sum(2)
+        chunks = (self.during(slice(start, start + _CHUNK)) for start in range(0, self.shift.shape[1], _CHUNK))
+        return np.concatenate([part._log_likelihood(part.shift, part.log_scale) for part in chunks], 1, dtype=float)
+
+    def log_likelihood_of(self, mixtures: Floats) -> Floats:
+        """The same under each of some mixtures [mixture, regime]."""
+        return self._log_likelihood(self.shift @ mixtures.T, self.log_scale @ mixtures.T)
+
+    def _log_likelihood(self, shift: Floats, log_scale: Floats) -> Floats:
+        noise = ((self.target[..., None] - shift) * np.exp(-log_scale)).clip(-_LARGEST, _LARGEST)
+        costs = student_t.negative_log_likelihood(noise**2, DEGREES_OF_FREEDOM) + log_scale
+        return -costs.sum(2) * self.complete[..., None]
 
 
 class Centroids(NamedTuple):
@@ -67,67 +87,94 @@ class Centroids(NamedTuple):
     def whiten(self, offsets: Floats) -> Floats:
         return offsets @ np.linalg.inv(np.linalg.cholesky(self.covariance)).T
 
-    def likelihood(self, latents: Floats, weights: Floats | None = None) -> Likelihood:
-        """Of latents that scatter about a mixture of the means. Given `weights`, those far off count less."""
-        means, offsets = (self.whiten(part - self.means.mean(0)) for part in (self.means, latents))
-        robust_weight = np.ones_like(offsets[..., :1])
-        if weights is not None:
-            residuals = offsets - weights @ means
-            squares = np.sum(residuals**2, -1, keepdims=True)
-            robust_weight *= (DEGREES_OF_FREEDOM + means.shape[1]) / (DEGREES_OF_FREEDOM + squares)
-            robust_weight /= autocorrelation_time(robust_weight * residuals)
-        return Likelihood(
-            np.sum(robust_weight * offsets, 0) @ means.T, robust_weight.sum(0)[..., None] * (means @ means.T)
-        )
+    def clue(self, values: Floats, weights: Floats, counts: Floats | float = 1.0) -> "Clue":
+        """Of values [recording, time, feature] that scatter about a mixture of the means.
+
+        Those that lie far from the mixture `weights` count less, and a missing one is taken to lie on it.
+        """
+        centre = self.means.mean(0)
+        residuals = self.whiten(np.nan_to_num(values - weights @ self.means))
+        means, known = self.whiten(self.means - centre), np.isfinite(values).sum(-1)
+        robust_weight = (DEGREES_OF_FREEDOM + known) / (DEGREES_OF_FREEDOM + np.sum(residuals**2, -1))
+        return Clue(means, residuals, robust_weight * counts * known / values.shape[-1])
 
 
-def by_experts(
-    forecasts: Forecasts, centroids: Centroids, step_sizes: Centroids, unseen: int
-) -> tuple[Floats, Smoother]:
-    """The likelihood of each step under the experts, with those of where it starts and of how long it is.
+class Clue(NamedTuple):
+    """A regression on the weights whose design is the same at every step."""
 
-    The last two are weak, but still hold where the experts have seen nothing like the recording. Each round
-    fits a Gaussian to the three at the weights so far. The path begins `unseen` steps before the forecasts.
-    """
-    _, steps, _, regimes = forecasts.shift.shape
-    weights = np.full((unseen + steps, regimes), 1 / regimes)
-    for _ in range(_MOST_ROUNDS):
-        seen = weights[unseen:]
-        terms = (
-            step_likelihood(forecasts, seen),
-            centroids.likelihood(forecasts.previous, seen),
-            step_sizes.likelihood(forecasts.log_step_size, seen),
-        )
-        parts = (np.insert(np.sum(part, 0), [0] * unseen, 0, 0) for part in zip(*terms, strict=True))
-        smoother = Smoother(Likelihood(*parts))
-        before, weights = weights, smoother.path()
-        if np.abs(weights - before).max() < _SETTLED:
-            break
-    return weights, smoother
+    design: Floats  # [regime, feature]
+    residuals: Floats  # [recording, time, feature], at the weights so far.
+    counts: Floats  # [recording, time]
+
+    @property
+    def persistence(self) -> float:
+        return autocorrelation_time(self.counts[..., None] * self.residuals)
+
+    def discounted(self, factor: float) -> "Clue":
+        return self._replace(counts=self.counts / factor)
+
+    def information(self, weights: Floats) -> Floats:
+        """That of `Likelihood`. The precision is each step's count times the Gram matrix of the design."""
+        return np.einsum("rt,rtf->tf", self.counts, self.residuals + weights @ self.design) @ self.design.T
+
+    def likelihood(self, weights: Floats) -> Likelihood:
+        return Likelihood(self.information(weights), self.counts.sum(0)[:, None, None] * (self.design @ self.design.T))
 
 
-def step_likelihood(forecasts: Forecasts, weights: Floats) -> Likelihood:
+def excess_noise(noise: Floats, complete: Floats) -> Floats:
+    """[time]: how many times larger than Student's t the noise [recording, time, latent] is, if at all."""
+    power, seen = moving_average(np.column_stack([np.mean(noise**2, (0, 2)), complete.mean(0)]), NEIGHBOURS)[0].T
+    return (power / seen.clip(1e-6) * (DEGREES_OF_FREEDOM - 2) / DEGREES_OF_FREEDOM).clip(1)
+
+
+def step_discount(forecasts: Forecasts, weights: Floats) -> Floats:
+    """[time]: how many steps count as one. Where their noise is large or lasts, the experts are out of their depth."""
+    noise = forecasts.noise(weights)[0]
+    excess = excess_noise(noise, forecasts.complete)
+    return excess * autocorrelation_time(_robust_weight(noise) * noise / excess[:, None])
+
+
+def step_likelihood(forecasts: Forecasts, weights: Floats, discount: Floats) -> Likelihood:
     """One round of reweighted least squares, in the shifts and the log-scales together."""
-    noise, scale = forecasts.noise(weights)
-    robust_weight = (DEGREES_OF_FREEDOM + 1) / (DEGREES_OF_FREEDOM + noise**2)
-    shifts, log_scales = (p - p.mean(-1, keepdims=True) for p in (forecasts.shift, forecasts.log_scale))
-    shifts = shifts / scale[..., None]
-    by_shift, by_scale = robust_weight * noise, robust_weight * noise**2 - 1
-    scores = by_shift[..., None] * shifts + by_scale[..., None] * log_scales
-    precision = _gram(shifts * np.sqrt(robust_weight)[..., None]) + 2 * _gram(log_scales)
-    information = scores.sum((0, 2)) + (precision @ weights[..., None])[..., 0]
-    # Where the noise is larger than Student's t would make it, the experts are out of their depth.
-    power = moving_average(np.mean(noise**2, (0, 2))[:, None], _NEIGHBOURS)[0]
-    excess = power * (DEGREES_OF_FREEDOM - 2) / DEGREES_OF_FREEDOM
-    discount = excess.clip(1) * autocorrelation_time(robust_weight * noise / excess.clip(1))
-    return Likelihood(information / discount, precision / discount[..., None])
+    steps, regimes = weights.shape
+    kind = forecasts.shift.dtype
+    result = Likelihood(np.empty((steps, regimes)), np.empty((steps, regimes, regimes), kind))
+    for start in range(0, steps, _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        part, near = forecasts.during(chunk), weights[chunk].astype(kind)
+        noise, scale = part.noise(near)
+        robust_weight, counts = _robust_weight(noise), np.sqrt(part.complete / discount[chunk])[..., None]
+        # A row for each shift and each log-scale, whose Fisher information is 2. Only differences count.
+        design = np.concatenate([p - p[..., :1] for p in (part.shift, part.log_scale)], 2)
+        gains = np.concatenate([np.sqrt(robust_weight) / scale, np.full_like(scale, 2**0.5)], 2) * counts
+        errors = np.concatenate([np.sqrt(robust_weight) * noise, (robust_weight * noise**2 - 1) / 2**0.5], 2) * counts
+        design *= gains[..., None].astype(kind)
+        design = design.transpose(1, 0, 2, 3).reshape(len(near), -1, regimes)
+        errors = errors.transpose(1, 0, 2).reshape(len(near), -1).astype(kind) + np.einsum("tfk,tk->tf", design, near)
+        result.information[chunk] = np.einsum("tf,tfk->tk", errors, design)
+        rows = torch.from_numpy(design)
+        torch.bmm(rows.mT, rows, out=torch.from_numpy(result.precision[chunk]))
+    return result
 
 
-def by_centroids(latents: Floats, centroids: Centroids) -> tuple[Floats, Smoother]:
-    """The poster's least squares on latents [recording, time, latent], with a penalty on roughness."""
-    weights = Smoother(centroids.likelihood(latents)).path()
-    smoother = Smoother(centroids.likelihood(latents, weights))
-    return smoother.path(), smoother
+def _robust_weight(noise: Floats) -> Floats:
+    return (DEGREES_OF_FREEDOM + 1) / (DEGREES_OF_FREEDOM + noise**2)
+
+
+def by_centroids(latents: Floats, centroids: Centroids, window: int | None = None) -> tuple[Floats, Floats]:
+    """The poster's least squares on latents [recording, time, latent], and its variance.
+
+    Without a `window`, a penalty on roughness smooths it.
+    """
+    if window is not None:
+        filled = [pd.DataFrame(own).interpolate(limit_direction="both") for own in latents] if np.isnan(latents).any() else latents
+        return by_centroid_window(np.array([own for own in filled if not np.isnan(np.asarray(own)).any()]), centroids, window)
+    weights = np.full((latents.shape[1], len(centroids.means)), 1 / len(centroids.means))
+    plain = centroids.clue(latents, weights)._replace(counts=np.isfinite(latents[..., 0]) * 1.0)
+    weights = Smoother(plain.likelihood(weights)).path()
+    clue = centroids.clue(latents, weights)
+    smoother = Smoother(clue.discounted(clue.persistence).likelihood(weights))
+    return smoother.path(), smoother.variance()
 
 
 def by_centroid_window(latents: Floats, centroids: Centroids, window: int) -> tuple[Floats, Floats]:
@@ -147,17 +194,15 @@ def moving_average(values: Floats, window: int) -> tuple[Floats, Floats]:
     return uniform_filter1d(values, window, axis=0, mode="constant") / share, share * window
 
 
-def _gram(features: Floats) -> Floats:
-    rows = features.transpose(1, 0, 2, 3).reshape(features.shape[1], -1, features.shape[3])
-    return rows.transpose(0, 2, 1) @ rows
-
-
 def autocorrelation_time(residuals: Floats) -> float:
     """How many steps are worth one independent step, from the autocorrelation of [recording, time, latent].
 
     A recording that the model describes leaves white noise. A real one does not, and counting every step in
     full would make the path follow the misfit.
     """
+    if residuals.shape[1] > 2 * _SURVEYED_STEPS:  # Excerpts from all along stand in for the whole.
+        firsts = np.linspace(0, residuals.shape[1] - _CHUNK, _SURVEYED_STEPS // _CHUNK).astype(np.intp)
+        residuals = np.concatenate([residuals[:, first : first + _CHUNK] for first in firsts])
     steps = residuals.shape[1]
     power = np.abs(np.fft.rfft(residuals, 2 * steps, axis=1)) ** 2
     covariance = np.fft.irfft(power.sum((0, 2)))[:steps]

@@ -76,17 +76,23 @@ class Network(nn.Module):
         gauge = moments.log().square().sum()
         return Losses(step, prior + cost[1:].sum(0).mean(), gauge, edges, logits, nll.detach().mean((0, 2)))
 
-    def predict(self, batch: Batch) -> Evidence:
+    def predict(self, batch: Batch, gains: Tensor | None = None) -> Evidence:
         """Shows the same windows, with a regime axis of size 1, to every expert."""
         latents = self.encoder(batch.frames.flatten(1))[0].unflatten(1, batch.frames.shape[1:])
         sources = torch.cat([_history(latents), batch.inputs]).transpose(0, 1)
         sources = sources.expand(self.experts.reader.shape[0], -1, -1)
         if self.state_gates:
             read, edges = self._read_by_state(sources, "threshold")[:2]
+            prediction = self.experts(read)
         else:
-            read = self.experts.reader(sources, "threshold")[0]
-            edges = (self.experts.reader.ruled_logits > 0)[..., None].expand_as(read)
-        return Evidence(latents[:, :, 0], self.experts.bend(latents[:, 0, 0])[0], self.experts(read), edges)
+            prediction = self.experts(sources[:, None], self.gains() if gains is None else gains)
+            edges = (self.experts.reader.ruled_logits > 0)[..., None].expand(-1, -1, -1, sources.shape[2])
+        return Evidence(latents[:, :, 0], self.experts.bend(latents[:, 0, 0])[0], prediction, edges)
+
+    def gains(self) -> Tensor:
+        """[regime, latent, source]. Fixed gates are linear in the sources, so attending once serves every window."""
+        regimes, _, sources = self.experts.reader.shape
+        return self.experts.reader(self.whitening.new_ones(regimes, sources, 1), "threshold")[0][..., 0]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -1,13 +1,10 @@
-"""Migrates the pickles of MechanismMoE that release 0.1.0 wrote, which name its classes and attributes.
+"""Migrates the pickles of MechanismMoE that release 0.1.0 wrote, which name its classes.
 
 pickle looks a class up in the module that held it, so each of those modules answers from this table.
 """
 
 import pkgutil
 from collections.abc import Callable
-from typing import Any
-
-from crl.mechanisms.design import Design
 
 _CLASSES = {
     "crl.mechanisms.diagnosis:Usual": "crl.mechanisms.outliers:NormalRange",
@@ -15,7 +12,6 @@ _CLASSES = {
     "crl.mechanisms.flow:Bend": "crl.mechanisms.flow:MonotoneSpline",
     "crl.mechanisms.front:Front": "crl.mechanisms.front:Preprocessor",
 }
-_ATTRIBUTES = {"_paces": "_step_sizes", "_prepare": "_preparation", "_usual": "_normal_range"}
 
 
 def renamed_classes(module: str) -> Callable[[str], type]:
@@ -27,10 +23,6 @@ def renamed_classes(module: str) -> Callable[[str], type]:
         return pkgutil.resolve_name(_CLASSES[old])
 
     return find
-
-
-def rename_attributes(state: dict[str, Any]) -> dict[str, Any]:
-    return {"_design": Design()} | {_ATTRIBUTES.get(name, name): value for name, value in state.items()}
 
 
 def add_absent(module: object, name: str) -> None:

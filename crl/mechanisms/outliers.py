@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from crl.mechanisms.following import Course
 from crl.mechanisms.mixing import Centroids, Forecasts, moving_average
 from crl.storage.encoding import Tree
 from crl.validation import Floats
 
 _WINDOW = 15  # Frames. A running level averages over them, so that a single glitch is no outlier.
 _MARGIN = 2.0  # A mixture is predicted less well than the regimes that were fitted.
+_FARTHEST = 10.0  # The mean square distance of a signature's features from the nearest regime.
 
 
 class NormalRange(NamedTuple):
@@ -39,19 +41,32 @@ class NormalRange(NamedTuple):
     def from_tree(cls, tree: Tree) -> "NormalRange":
         return cls(tree["low"], tree["high"])
 
-    def outside(self, forecasts: Forecasts, centroids: Centroids, weights: Floats) -> NDArray[np.bool_]:
-        """The steps before the first window take its verdict."""
-        unseen = len(weights) - forecasts.reconstruction_error.shape[1]
-        levels = _levels(forecasts, centroids, weights[unseen:])
-        return np.pad(((levels < self.low) | (levels > self.high)).any(1), (unseen, 0), "edge")
+    def outside(self, forecasts: Forecasts, centroids: Centroids, course: Course) -> NDArray[np.bool_]:
+        """The steps before the first window take its verdict.
+
+        Experts that do not describe the recording would mark all of it, so the signatures then judge.
+        """
+        unseen = len(course.weights) - forecasts.complete.shape[1]
+        levels = _levels(forecasts, centroids, course.weights[unseen:])
+        beyond = np.pad((levels < self.low) | (levels > self.high), ((unseen, 0), (0, 0)), "edge")
+        if course.distance is None:
+            return beyond.any(1)
+        too_still = np.pad(levels[:, 0] < self.low[0], (unseen, 0), "edge")
+        return (beyond.any(1) if course.trusted else too_still) | (course.distance > _FARTHEST)
 
 
 def _levels(forecasts: Forecasts, centroids: Centroids, weights: Floats) -> Floats:
-    """[time, 4]: the size of a step, the worst latent's noise, the distance from the mean, the lost part."""
+    """[time, 4]: the size of a step, the worst latent's noise, the distance from the mean, the lost part.
+
+    They are NaN where few windows are complete.
+    """
     parts = (
         np.exp(forecasts.log_step_size),
         forecasts.noise(weights)[0] ** 2,
         np.mean(centroids.whiten(forecasts.latents - weights @ centroids.means) ** 2, -1, keepdims=True),
         forecasts.reconstruction_error[..., None],
     )
-    return np.stack([moving_average(part.mean(0), _WINDOW)[0].max(1) for part in parts], 1).clip(0)
+    complete = forecasts.complete[..., None]
+    seen = moving_average(complete.mean(0), _WINDOW)[0]
+    sums = np.stack([moving_average(np.mean(part * complete, 0, float), _WINDOW)[0].max(1) for part in parts], 1)
+    return sums.clip(0) / np.where(seen > 0.2, seen, np.nan)

@@ -1,7 +1,7 @@
 """Checks what users pass to MechanismMoE, and lays it out as rows."""
 
 from collections.abc import Sequence
-from numbers import Integral
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,10 @@ class Sequences(NamedTuple):
     inputs: Floats  # [frame, input]: what drove the step to that frame.
     lengths: NDArray[np.intp]
 
+    def split(self) -> list[Floats]:
+        """The rows of each sequence."""
+        return np.split(self.rows, np.cumsum(self.lengths)[:-1])
+
 
 class Format(NamedTuple):
     """What the fitted data looked like, which later data must match."""
@@ -30,7 +34,7 @@ class Format(NamedTuple):
 
     @classmethod
     def read_first(cls, X: Any, inputs: Any, lag: int) -> tuple["Format", Sequences]:
-        arrays = check_trajectories(X, "X", [2, 3, 4], _LAYOUT)
+        arrays = check_trajectories(X, "X", [2, 3, 4], _LAYOUT, missing=True)
         _check_lengths(arrays, "X", lag)
         sequences = _stack(arrays, inputs, None)
         found = cls(arrays[0].shape[1:], next(iter(_column_names(X)), None), sequences.inputs.shape[1], lag)
@@ -55,7 +59,7 @@ class Format(NamedTuple):
         self._check_columns(x, "x")
         if isinstance(x, list | tuple) and len({len(part) for part in x if hasattr(part, "__len__")}) > 1:
             raise ValueError("Recordings that share a path must be equally long. Pass others one at a time.")
-        array = as_floats(x, "x")
+        array = as_floats(x, "x", missing=True)
         leading = array.shape[: max(array.ndim - len(self.frame), 0)]
         if not 1 <= len(leading) <= 3 or 0 in leading or leading[2:] not in ((), (self.lag + 1,)):
             frame = ", ".join(map(str, self.frame))
@@ -76,8 +80,18 @@ class Format(NamedTuple):
         recordings, unseen = leading[0] if len(leading) > 1 else 1, 0 if len(leading) == 3 else self.lag
         return _stack(arrays, inputs, self.n_inputs), recordings, unseen
 
+    def read_arrivals(self, x: Any) -> tuple[Floats, bool]:
+        """The rows of one frame or of several, and whether it was one."""
+        self._check_columns(x.to_frame().T if isinstance(x, pd.Series) else x, "x")
+        array = as_floats(x, "x", missing=True)
+        single = array.ndim <= len(self.frame)
+        self._check_frame(array.shape if single else array.shape[1:], "x")
+        if not array.size:
+            raise ValueError("x holds no frame.")
+        return array.reshape(-1, np.prod(self.frame)), single
+
     def _read(self, X: Any, lag: int) -> list[Floats]:
-        arrays = check_trajectories(X, "X", [2, 3, 4], _LAYOUT)
+        arrays = check_trajectories(X, "X", [2, 3, 4], _LAYOUT, missing=True)
         self._check_columns(X, "X")
         self._check_frame(arrays[0].shape[1:], "X")
         _check_lengths(arrays, "X", lag)
@@ -87,7 +101,7 @@ class Format(NamedTuple):
         if frame != self.frame:
             raise ValueError(
                 f"A frame of {name} has shape {list(frame)}, but the fit had {list(self.frame)}. "
-                "Pass the same columns as at fit."
+                "Pass the same columns as at fit, with NaN in any that is missing."
             )
 
     def _check_columns(self, tables: Any, name: str) -> None:
@@ -96,23 +110,13 @@ class Format(NamedTuple):
                 raise ValueError(f"{name} has the columns {columns}, where the fit has {self.columns}.")
 
 
-def check_regimes(regimes: Any, n_sequences: int) -> tuple[NDArray[Any], NDArray[np.intp]]:
-    """Returns the sorted labels, and each sequence's place among them."""
-    labels = np.asarray(regimes.tolist() if hasattr(regimes, "tolist") else regimes, dtype=object)
-    if labels.shape != (n_sequences,):
-        raise ValueError(
-            f"regimes needs a label for each of {n_sequences} sequences, but has shape {list(labels.shape)}."
-        )
-    kind = str if isinstance(labels[0], str) else Integral
-    for n, label in enumerate(labels):
-        if not isinstance(label, kind):
-            raise TypeError(f"regimes[{n}] is {label!r}. The labels must be all strings, or all integers.")
-    names, numbers = np.unique(labels.tolist(), return_inverse=True)
-    if len(names) < 2:
-        raise ValueError(
-            f"There is only one regime, {labels[0]!r}. A mixture needs recordings of two or more."
-        )
-    return names, numbers
+def check_jump_rate(jump_rate: Any) -> float | None:
+    """None stands for "auto"."""
+    if isinstance(jump_rate, str) and jump_rate == "auto":
+        return None
+    if isinstance(jump_rate, bool) or not isinstance(jump_rate, Real) or not 0 <= float(jump_rate) < 1:
+        raise ValueError(f'jump_rate must be "auto", or the jumps a frame from 0 to below 1, got {jump_rate!r}.')
+    return float(jump_rate)
 
 
 def check_active(active: Any, known: list[Any]) -> list[int]:

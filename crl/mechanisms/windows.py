@@ -1,5 +1,6 @@
 """The steps of all sequences, as windows of lag + 1 frames that are cut when they are needed."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -48,14 +49,22 @@ def window_ends(lengths: NDArray[np.intp], lag: int) -> tuple[NDArray[np.intp], 
 
 
 def split(
-    lengths: NDArray[np.intp], regimes: NDArray[np.intp], groups: NDArray[np.intp], lag: int
+    lengths: NDArray[np.intp],
+    regimes: NDArray[np.intp],
+    groups: NDArray[np.intp],
+    lag: int,
+    usable: Callable[[NDArray[np.intp]], NDArray[np.bool_]] | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The ends of the windows to train on, and of those held out.
 
-    Whole groups are held out. A regime that cannot spare one gives the end of its data.
+    Whole groups are held out. A regime that cannot spare one gives the end of its data. `usable` says of
+    the windows' ends which may take part.
     """
+    ends, sequences = window_ends(lengths, lag)
+    if usable is not None:
+        ends, sequences = (part[usable(ends)] for part in (ends, sequences))
     counts = np.zeros((groups.max() + 1, regimes.max() + 1), np.intp)
-    np.add.at(counts, (groups, regimes), lengths - lag)
+    np.add.at(counts, (groups, regimes), np.bincount(sequences, minlength=len(lengths)))
     totals = counts.sum(0)
     wanted = np.clip(_HELD_OUT_SHARE * totals, 1, _MOST_HELD_OUT).astype(np.intp)
     taken, held = np.zeros_like(totals), np.zeros(len(counts), bool)
@@ -65,7 +74,6 @@ def split(
         if counts[group] @ (taken < wanted) and (taken + counts[group] <= totals / 2).all():
             taken, held[group] = taken + counts[group], True
 
-    ends, sequences = window_ends(lengths, lag)
     parts: tuple[list[Tensor], list[Tensor]] = [], []
     for regime, count in enumerate(wanted):
         own = regimes[sequences] == regime

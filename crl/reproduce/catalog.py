@@ -1,6 +1,6 @@
 """Every experiment, by the name that `crl reproduce` takes."""
 
-from crl.reproduce import baselines, contacts, curves, gait, mechanisms, paper, parameters, poster, vehicles
+from crl.reproduce import activities, baselines, contacts, curves, gait, mechanisms, paper, parameters, poster, vehicles
 
 EXPERIMENTS = (
     parameters.EXPERIMENTS
@@ -10,6 +10,7 @@ EXPERIMENTS = (
     | poster.EXPERIMENTS
     | contacts.EXPERIMENTS
     | baselines.EXPERIMENTS
+    | activities.EXPERIMENTS
     | gait.EXPERIMENTS
     | vehicles.EXPERIMENTS
 )

@@ -1,6 +1,7 @@
 """Walking turning into running, in the CMU Graphics Lab's motion capture, at 30 frames a second."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,19 +65,20 @@ def fit_gait_baselines(seed: int, data: Path) -> Figures:
 
 
 def fit_without(performer: int, seed: int, data: Path) -> Figures:
-    """The mean weight of "run" on the steady trials of a performer who was left out of training."""
+    """The weight of "run" in the trials of a performer who was left out of training.
+
+    It gives the mean over their steady runs, and the correlation with the hips' speed in their changing trials.
+    """
     trials = [trial for trial in _steady_trials(data) if trial.performer != 35] + _performer_35(data)
     model, baseline = _fit([trial for trial in trials if trial.performer != performer], seed)
+    named = zip((_POSTER_TRIAL, *_CHANGING), _changing_trials(data), strict=True)
+    changing = [trial for name, trial in named if name.startswith(f"{performer}_")]
+    runs = [trial.values for trial in trials if (trial.performer, trial.regime) == (performer, "run")]
     figures: Figures = {}
-    for regime, worst in (("walk", max), ("run", min)):
-        unseen = [trial.values for trial in trials if (trial.performer, trial.regime) == (performer, regime)]
-        found = [model.mixing(x, active=_ACTIVE)[:, 1].mean() for x in unseen]
-        plain = [baseline.mixing(x, _ACTIVE, 31)[:, 1].mean() for x in unseen]
-        figures |= {
-            regime: np.mean(found),
-            f"worst {regime}": worst(found),
-            f"components, {regime}": np.mean(plain),
-        }
+    for prefix, mixing in (("", partial(model.mixing, active=_ACTIVE)), ("components, ", partial(baseline.mixing, active=_ACTIVE, window=31))):
+        scores = [correlation_matrix(speed, mixing(x))[0, 1] for x, speed in changing]
+        own = {"speed": np.median(scores), "worst speed": min(scores), "run": np.mean([mixing(x)[:, 1].mean() for x in runs])}
+        figures |= {prefix + name: value for name, value in own.items()}
     return figures
 
 
@@ -127,6 +129,6 @@ EXPERIMENTS = {
     "gait": Experiment(fit_gait, [{}], 5, "cmu-mocap/127_37.amc", [({}, {"centroid, 127_37": 0.917})]),
     "gait-baselines": Experiment(fit_gait_baselines, [{}], 1, "cmu-mocap/127_37.amc"),
     "performers": Experiment(
-        fit_without, [{"performer": 16}, {"performer": 35}], 5, needs="cmu-mocap/35.asf"
+        fit_without, [{"performer": 16}, {"performer": 127}], 5, needs="cmu-mocap/35.asf"
     ),
 }

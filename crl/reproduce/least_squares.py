@@ -9,8 +9,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 
 from crl.mechanisms.front import Units
+from crl.mechanisms.labels import read_labels
 from crl.mechanisms.mixing import moving_average
-from crl.mechanisms.sequences import Format, Sequences, check_active, check_regimes
+from crl.mechanisms.sequences import Format, Sequences, check_active
 from crl.mechanisms.smoother import project_to_simplex
 from crl.mechanisms.windows import window_ends
 from crl.validation import Floats
@@ -25,7 +26,7 @@ class LinearLatents:
 
     def __init__(self, X: Any, regimes: Any, inputs: Any, count: int, seed: int) -> None:
         self._format, sequences = Format.read_first(X, inputs, _LAG)
-        self._labels, numbers = check_regimes(regimes, len(sequences.lengths))
+        self._labels, codes = read_labels(regimes, sequences.lengths)
         self._units = Units.fit(sequences.rows, shared=len(self._format.frame) > 1)
         self._input_units = Units.fit(sequences.inputs)
         rows = np.random.default_rng(seed).permutation(sequences.rows)[:_MOST_FRAMES]
@@ -33,7 +34,7 @@ class LinearLatents:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             self._analysis = make_pipeline(PCA(count, random_state=seed), FastICA(random_state=seed))
             self._analysis.fit(self._units.remove(rows, "X"))
-        self.regimes = np.repeat(numbers, sequences.lengths - _LAG)
+        self.regimes = codes[window_ends(sequences.lengths, _LAG)[0]]
         self.past, self.present = self._steps(sequences)
 
     def transform(self, X: Any) -> Floats:

@@ -15,6 +15,7 @@ ESTIMATORS: dict[str, dict[str, Any]] = {
     "centroid": {"method": "centroid"},
     "centroid window": {"method": "centroid", "window": 5},
 }
+_REACH = 15  # Frames to either side of a true jump, in which the found one is looked for.
 
 
 def fit_windows(seed: int, windows: int = 40_000, mixing: str = "leaky", impurity: float = 0.0) -> Figures:
@@ -28,6 +29,32 @@ def fit_windows(seed: int, windows: int = 40_000, mixing: str = "leaky", impurit
 
 def fit_sparse(seed: int) -> Figures:
     return _fit_and_follow(tasks.sparse(seed))
+
+
+def fit_jumps(seed: int) -> Figures:
+    """`sparse` along a path that both drifts and jumps. Errors and delays are in frames."""
+    task, rows = tasks.sparse(seed), []
+    model, (path, jumps) = fit(task), tasks.drifts_and_jumps()
+    for repeat in range(task.repeats):
+        x = task.process.along(path, seed=1000 + repeat).observations[0]
+        (found, spread), live = model.mixing(x, return_std=True), model.mixing(x, causal=True)
+        moves = np.abs(np.diff(found, axis=0, prepend=found[:1])).sum(1)
+        errors = [abs(moves[jump - _REACH : jump + _REACH].argmax() - _REACH) for jump in jumps]
+        # The live weights have followed once they are nearer to the new ones than to the old.
+        nearer = [(live[jump:] - (path[jump] + path[jump - 1]) / 2) @ (path[jump] - path[jump - 1]) > 0 for jump in jumps]
+        rows.append(
+            {
+                "experts": metrics.mixing_correlation(path, found),
+                "no jumps": metrics.mixing_correlation(path, model.mixing(x, jump_rate=0)),
+                "only switches": metrics.mixing_correlation(path, model.mixing(x, method="soft_switching")),
+                "coverage": np.mean(np.abs(found - path) < 1.96 * spread),
+                "jump error": np.mean(errors),
+                "jumps within five": np.mean(np.array(errors) <= 5),
+                "causal": metrics.mixing_correlation(path, live),
+                "causal delay": np.median([row.argmax() for row in nearer]),
+            }
+        )
+    return means(rows)
 
 
 def fit_cart_pole(seed: int) -> Figures:
@@ -116,6 +143,7 @@ EXPERIMENTS = {
         ],
     ),
     "sparse": Experiment(fit_sparse, [{}], 5),
+    "jumps": Experiment(fit_jumps, [{}], 5),
     "cart-pole": Experiment(fit_cart_pole, [{}], 3, published=[({}, {"mcc": 0.97})]),
     "regime-noise": Experiment(
         fit_noisy, [{"system": s, "noise": n} for s in ("sparse", "synthetic") for n in tasks.NOISES], 1

@@ -81,6 +81,21 @@ def sparse(seed: int, noise: str = "none") -> Task:
     return Task(process, seed, 100, measurement=_MEASUREMENT.get(noise, 0))
 
 
+def drifts_and_jumps() -> tuple[Floats, list[int]]:
+    """A path of five regimes, and its jumps. They lead from and to both pure regimes and mixtures."""
+    pure = np.eye(5)
+    pieces = [
+        mixing_path("linear", 150, [0, 2]),
+        np.tile(pure[4], (80, 1)),
+        mixing_path("linear", 200, [1, 3])[40:160],
+        mixing_path("linear", 200, [0, 4])[60:],
+        np.tile(pure[1], (30, 1)),
+        np.tile(pure[2], (60, 1)),
+        np.tile(0.6 * pure[2] + 0.4 * pure[0], (100, 1)),
+    ]
+    return np.concatenate(pieces), np.cumsum([len(piece) for piece in pieces[:-1]]).tolist()
+
+
 def contacts(seed: int, mixing: str = "none", noise: str = "none") -> Task:
     process = ContactProcess(mixing, seed, noise=_process_noise(0.03, noise))
     return Task(process, seed, 50, repeats=3, measurement=_MEASUREMENT.get(noise, 0))

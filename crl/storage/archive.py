@@ -14,7 +14,7 @@ from crl.storage.encoding import decode, encode, sha256
 from crl.storage.locking import locked
 from crl.storage.migrations import upgrade
 
-VERSION = 2
+VERSION = 3
 MODEL_FILE = "model.safetensors"  # In a run's folder.
 _SECONDS_TO_WAIT = 10  # Several ranks may save one model to one file, each in its turn.
 _LONGEST_HEADER = 100_000_000  # The limit of safetensors, in bytes.

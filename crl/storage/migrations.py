@@ -42,8 +42,16 @@ def _from_version_1(kind: str, tree: Any) -> Any:
     return tree
 
 
+def _from_version_2(kind: str, tree: Any) -> Any:
+    if kind == "MechanismMoE":
+        # Signatures and the check need the recordings, so such a model relies on its network alone.
+        diagnosis = tree["diagnosis"] | {"check": None, "experts_hold": True}
+        return tree | {"signatures": None, "misfit": 1.0, "bias": None, "latent_names": None, "diagnosis": diagnosis}
+    return tree
+
+
 # By the version that it starts from: a function from an archive's kind and tree to the next version's tree.
-MIGRATIONS: dict[int, Callable[[str, Any], Any]] = {1: _from_version_1}
+MIGRATIONS: dict[int, Callable[[str, Any], Any]] = {1: _from_version_1, 2: _from_version_2}
 
 
 def upgrade(kind: str, tree: Any, version: int, current: int) -> Any:
