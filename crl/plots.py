@@ -174,6 +174,8 @@ def plot_regime_graphs(model: "MechanismMoE", axes: Any = None) -> np.ndarray:
     graphs = model.graphs()
     count, latents, sources = graphs.shape
     axes = _grid(axes, count, 1, (2 + 0.25 * sources, 0.4 + 0.22 * latents), sharex=True)[:, 0]
+    named = model.latent_names_
+    names = _labels(named or list(map(str, range(latents))), latents, "")
     own = (graphs > 0.5) & ~(graphs > 0.5).all(0)
     for ax, graph, ringed, label in zip(
         axes, graphs, own, _labels(list(model.regimes_), count, ""), strict=True
@@ -182,9 +184,9 @@ def plot_regime_graphs(model: "MechanismMoE", axes: Any = None) -> np.ndarray:
         ax.scatter(*np.nonzero(ringed.T), s=50, facecolors="none", edgecolors="tab:orange", linewidths=1.5)
         for border in range(latents, sources, latents):
             ax.axvline(border - 0.5, color="black", linewidth=1)
-        ax.set(title=label, ylabel="latent", yticks=range(latents))
-    axes[-1].set_xticks(range(sources), [str(n % latents) for n in range(sources)])
-    axes[-1].set_xlabel(f"depends on latent, by delay 1 to {sources // latents}")
+        ax.set(title=label, ylabel="" if named else "latent", yticks=range(latents), yticklabels=names)
+    axes[-1].set_xticks(range(sources), names * (sources // latents), rotation=90 if named else 0)
+    axes[-1].set_xlabel(f"depends on{'' if named else ' latent'}, by delay 1 to {sources // latents}")
     axes[0].figure.colorbar(image, ax=axes, label="edge probability", shrink=0.5)
     return axes
 

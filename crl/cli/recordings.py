@@ -10,6 +10,7 @@ from crl.cli.terminal import DIVERGED, plain_errors, say, spell_out
 
 if TYPE_CHECKING:
     from crl.runs.commands import Request
+    from crl.runs.mixing import Manner
 
 _RESUME = "Run the same command with --resume to go on."
 
@@ -28,6 +29,11 @@ Files = Annotated[
 Output = Annotated[Path, typer.Option("--output", "-o", help="The folder for the table and the report.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run left there.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from where this command was interrupted.")]
+Causal = Annotated[bool, typer.Option("--causal", help="Weigh the regimes from the past alone, as if live.")]
+JumpRate = Annotated[
+    float | None,
+    typer.Option(help="The sudden changes to expect in a frame, or 0. By default, as the data says."),
+]
 Seed = Annotated[int, _training(min=0, help="The same seed gives the same result.")]
 Device = Annotated[str, _training(help="cpu, or cuda for a GPU.")]
 Restarts = Annotated[int, _training(min=1, max=100, help="Independent starts, of which the best is kept.")]
@@ -100,14 +106,38 @@ def params(
 @with_reading_options(but=("objects",))
 def mixing(
     context: typer.Context,
+    output: Output,
+    files: Annotated[
+        Names,
+        typer.Argument(
+            metavar="[FILE...]",
+            help="The recordings to learn from, with --label, --intervals or --n-regimes.",
+        ),
+    ] = None,
     regime: Annotated[
-        list[str],
+        Names,
         typer.Option(
             metavar="NAME=FILES", help="A file, folder or pattern that stays in one regime. Repeat it."
         ),
-    ],
-    on: Annotated[list[str], typer.Option(metavar="FILES", help="What to follow. May be repeated.")],
-    output: Output,
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column that names each row's regime.")
+    ] = None,
+    intervals: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A table of labels, with the columns start, end and regime."),
+    ] = None,
+    unlabelled: Annotated[
+        Names, typer.Option(metavar="TEXT", help="A label that means none, such as 0. Repeat it.")
+    ] = None,
+    n_regimes: Annotated[
+        int | None, typer.Option(min=2, max=64, help="Find this many regimes without labels.")
+    ] = None,
+    on: Annotated[
+        Names, typer.Option(metavar="FILES", help="What to follow, if not the FILEs. May be repeated.")
+    ] = None,
+    causal: Causal = False,
+    jump_rate: JumpRate = None,
     active: Annotated[
         Names, typer.Option(metavar="NAME", help="A regime that takes part, if not all do. Repeat it.")
     ] = None,
@@ -130,23 +160,45 @@ def mixing(
     device: Device = "cpu",
     **reading: Any,
 ) -> None:
-    """Learn regimes from steady recordings, and follow how others drift between them.
+    """Learn regimes from recordings, and follow how they or others drift and switch between them.
 
     Example: crl mixing --regime walk=walks/ --regime run='runs/*.amc' --on trial.amc -o run
+
+    Example: crl mixing day.csv --label activity -o run
     """
     with plain_errors(_RESUME):
-        pairs = [(name.strip(), source) for name, _, source in (each.partition("=") for each in regime)]
+        pairs = [(name.strip(), source) for name, _, source in (each.partition("=") for each in regime or ())]
         if not all(name and source for name, source in pairs):
             raise ValueError(
                 "Write each --regime as NAME=FILES, such as walk=walks/. Put quotes around a pattern."
             )
+        if sum(map(bool, (pairs, label, intervals, n_regimes))) != 1:
+            raise ValueError(
+                "Say what the regimes are with one of --regime, --label, --intervals and --n-regimes."
+            )
+        if pairs and (files or not on):
+            raise ValueError(
+                "With --regime, give the recordings to follow as --on FILES. Put quotes around a pattern."
+            )
+        if not (files or on):
+            raise ValueError("Name the recordings to learn from, as in crl mixing day.csv --label activity.")
+        if unlabelled and not (label or intervals):
+            raise ValueError("--unlabelled serves --label and --intervals only. Leave it out.")
+        if not pairs and not files:
+            files, on = on, None
         from crl import MechanismMoE
         from crl.runs.commands import find_mixing
+        from crl.runs.lessons import Lesson
 
         settings: Any = {"n_restarts": restarts, "max_steps": max_steps, "verbose": True, "device": device}
         settings |= _edges(forbid=forbid, require=require)
-        model = MechanismMoE(n_latents or 0, lag, seed, encoder=encoder, gates=gates, **settings)
-        finished = find_mixing(_request(context, reading), pairs, on, active or [], model)
+        model = MechanismMoE(
+            n_latents or 0, lag, seed, n_regimes=n_regimes, encoder=encoder, gates=gates, **settings
+        )
+        lesson = Lesson(files or [], pairs, label, intervals, tuple(unlabelled or ()), n_regimes)
+        finished = find_mixing(
+            _request(context, reading), lesson, on or [], active or [], model, _manner(causal, jump_rate)
+        )
     raise typer.Exit(0 if finished else DIVERGED)
 
 
@@ -156,6 +208,8 @@ def apply(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of `crl params` or `crl mixing`.")],
     files: Files,
     output: Output,
+    causal: Causal = False,
+    jump_rate: JumpRate = None,
     overwrite: Overwrite = False,
     **reading: Any,
 ) -> None:
@@ -163,7 +217,13 @@ def apply(
     with plain_errors():
         from crl.runs import commands
 
-        commands.apply(_request(context, reading), run, files)
+        commands.apply(_request(context, reading), run, files, _manner(causal, jump_rate))
+
+
+def _manner(causal: bool, jump_rate: float | None) -> "Manner":
+    from crl.runs.mixing import Manner
+
+    return Manner(causal, "auto" if jump_rate is None else jump_rate)
 
 
 def _edges(**options: Names) -> dict[str, Any]:

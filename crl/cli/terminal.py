@@ -26,7 +26,7 @@ def plain_errors(after_interruption: str = "") -> Iterator[None]:
         if out_of_memory(error):
             message = _out_of_memory(error, fits="--resume" in after_interruption)
         elif isinstance(error, OSError | ValueError):
-            message = re.sub(r"\bn_(params|latents)\b", r"--n-\1", str(error))
+            message = re.sub(r"\bn_(params|latents|regimes)\b", r"--n-\1", str(error))
             message = re.sub(r'\bencoder="(\w+)"', r"--encoder \1", message)
         else:
             raise
@@ -60,4 +60,6 @@ def spell_out(context: Any) -> str:
                 arguments.append(("./" if str(each).startswith("-") else "") + str(each))
             elif not isinstance(each, bool):
                 options += [max(parameter.opts, key=len), str(each)]
+            elif each and parameter.name not in ("resume", "overwrite"):
+                options.append(max(parameter.opts, key=len))
     return shlex.join(["crl", context.info_name, *arguments, *options])

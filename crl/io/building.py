@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crl.io import sampling, summary
+from crl.io.absences import Absences, hide_gaps, reveal_gaps
 from crl.io.angles import find_circle
-from crl.io.cells import as_text, release_memory, take
+from crl.io.annotations import read_regimes
+from crl.io.cells import as_text, first_filled, release_memory, take
 from crl.io.constants import find_constants, find_residues
 from crl.io.dataset import Dataset
 from crl.io.dropouts import flag_dropouts
@@ -33,7 +35,12 @@ from crl.io.wide import make_long
 class DatasetBuilder:
     """Takes one table after the other. With a known rate, it keeps nothing at a higher one."""
 
-    def __init__(self, planner: Planner, least: int) -> None:
+    def __init__(
+        self, planner: Planner, least: int, label: str | None = None, keep_gaps: bool = False
+    ) -> None:
+        self.label, self.keep_gaps = label, keep_gaps
+        self.regimes: dict[str, NDArray[Any]] = {}
+        self.absences: dict[str, Absences] = {}
         self.planner, self.least, self.notes = planner, least, Notes()
         self.pieces: list[Piece] = []
         self.files: dict[str, Path | None] = {}
@@ -75,9 +82,14 @@ class DatasetBuilder:
         self.computed |= table.computed
         first_rows = np.unique(keys.trials.codes, return_index=True)[1] if described else np.zeros(0, int)
         labels = {table.names[n]: _cells_at(table, n, first_rows, planner.layout) for n in described}
-        for place, trial in enumerate(split_trials(table, keys, planner.layout, self.notes)):
+        regimes = self.label and read_regimes(table.columns[table.require(self.label, "Check --label.")])
+        for place, trial in enumerate(
+            split_trials(table, keys, planner.layout, self.notes, self._absent(table))
+        ):
             name = ":".join(filter(None, [stem, table.part, trial.label]))
             self.files[name] = path
+            if isinstance(regimes, np.ndarray):
+                self.regimes[name] = regimes[trial.rows]
             for column, cells in labels.items():
                 self.labels.setdefault(column, {})[name] = cells[place]
             if not trial.timed and planner.asked.rate and planner.earlier is None:
@@ -112,7 +124,17 @@ class DatasetBuilder:
         for piece in self.pieces:
             self.notes.add(Kind.LAST_ROWS, piece.recording, piece.spare_rows)
         self._note_angles()
-        return Dataset(self._plan(), self.notes, self.pieces, files, self.labels)
+        for n, piece in enumerate(self.pieces):
+            if absences := self.absences.get(piece.recording):
+                self.pieces[n] = reveal_gaps(piece, absences, planner.layout.columns)
+        return Dataset(self._plan(), self.notes, self.pieces, files, self.labels, self.regimes)
+
+    def _absent(self, table: Table) -> list[str]:
+        """The columns that a table lacks or leaves empty, if it may. With most of them gone, it is another kind."""
+        columns = self.planner.layout.columns if self.keep_gaps else ()
+        places = {name: table.find(name) for name in columns}
+        absent = [name for name, n in places.items() if n is None or not first_filled(table.columns[n])]
+        return absent if 2 * len(absent) <= len(columns) else []
 
     def _add_trial(self, name: str, trial: Trial, source: str) -> None:
         layout = self.planner.layout
@@ -120,6 +142,11 @@ class DatasetBuilder:
         if len(trial.times) < 2 or empty.all():
             self.notes.add(Kind.INCOMPLETE_ENDS, name, len(trial.times))
             return
+        if self.keep_gaps and empty.any():
+            self.absences[name] = hide_gaps(trial.values, trial.times, layout.columns)
+            for column, cells in self.absences[name].cells.items():
+                self.notes.add(Kind.ABSENT_COLUMNS, name, cells.sum(), column=column)
+            empty = np.isnan(trial.values)
         if empty.any():  # Rows that are empty throughout are no fault of one column.
             self.empty_cells.update(
                 dict(zip(names, (empty.sum(0) - empty.all(1).sum()).tolist(), strict=True))

@@ -48,6 +48,7 @@ class Dataset:
     _pieces: list[Piece]
     _files: dict[str, Path | None]  # Of each recording.
     _labels: dict[str, dict[str, str | float]]  # Each column's cell for each recording.
+    _regimes: dict[str, np.ndarray]  # Of each recording's rows, if a column of them was asked for.
 
     @property
     def notes(self) -> list[str]:

@@ -29,6 +29,7 @@ class Kind(StrEnum):
     EMPTY_RECORDINGS = "empty_recordings"
     INCOMPLETE_ENDS = "incomplete_ends"
     LONG_GAPS = "long_gaps"
+    ABSENT_COLUMNS = "absent_columns"
     SHORT_GAPS = "short_gaps"
     UNEVEN_TIMES = "uneven_times"
     UPSAMPLED = "upsampled"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -102,10 +103,20 @@ def read(
 
 @shared_memory_pool()
 def read_dataset(
-    sources: Any, asked: Layout, earlier: Plan | None = None, least: int = LEAST_FRAMES
+    sources: Any,
+    asked: Layout,
+    earlier: Plan | None = None,
+    least: int = LEAST_FRAMES,
+    label: str | None = None,
+    keep_gaps: bool = False,
 ) -> Dataset:
-    """`least` is the number of frames below which a resampled piece is of no use."""
-    builder = DatasetBuilder(Planner(asked, earlier), least)
+    """`least` is the number of frames below which a resampled piece is of no use.
+
+    `label` is a column that names each row's regime. With `keep_gaps`, a long gap in only some columns stays NaN.
+    """
+    if label is not None:
+        asked = replace(asked, ignore=(*asked.ignore, label))
+    builder = DatasetBuilder(Planner(asked, earlier), least, label, keep_gaps)
     sources = list(sources) if isinstance(sources, list | tuple) else [sources]
     if sources and all(isinstance(source, pd.DataFrame) for source in sources):
         for n, frame in enumerate(sources):

@@ -52,7 +52,7 @@ def regularise(piece: Piece, notes: Notes, wanted_rate: float | None) -> Iterato
         return
 
     # A gap within one of the model's steps gives it no frame that was not recorded.
-    longest = max((_fillable_steps(values) + 1.5) * usual, 1.5 / (wanted_rate or np.inf))
+    longest = max((fillable_steps(values) + 1.5) * usual, 1.5 / (wanted_rate or np.inf))
     covered, joined = np.ones(len(times), bool), steps <= longest
     knowns = {
         n: np.flatnonzero(~np.isnan(values[:, n])).astype(np.int32) for n in np.flatnonzero(gaps).tolist()
@@ -134,7 +134,7 @@ def _are_rounded(times: Floats, steps: Floats) -> bool:
     return bool(np.ptp(times - times[0] - slope * places) <= 1.1 * unit)
 
 
-def _fillable_steps(values: Floats) -> int:
+def fillable_steps(values: Floats) -> int:
     """The most steps that a gap may lack. Past the fewest, the signal must move by under its spread."""
     least, most = _FILLED_STEPS
     most = min(most, round(_FILLED_SHARE * len(values)))

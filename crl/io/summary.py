@@ -47,6 +47,9 @@ _NOTES = {
     Kind.EMPTY_RECORDINGS: _Wording("Left out recordings of which too little is usable", "recording"),
     Kind.INCOMPLETE_ENDS: _Wording("Cut off incomplete rows at an end", "row"),
     Kind.LONG_GAPS: _Wording("Split at long gaps", "gap"),
+    Kind.ABSENT_COLUMNS: _Wording(
+        "Went on without columns where they are missing", "cell", "{subject} ({column})"
+    ),
     Kind.SHORT_GAPS: _Wording("Filled short gaps", "row"),
     Kind.UNEVEN_TIMES: _Wording("Resampled uneven times", "row"),
     Kind.UPSAMPLED: _Wording("Interpolated to a higher rate than was recorded", "row"),

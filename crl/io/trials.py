@@ -1,6 +1,6 @@
 """Cuts a table into trials, as the roles of its columns say. They hold only what was recorded."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +22,18 @@ class Trial(NamedTuple):
     times: Floats  # [row], rising. In rows, unless `timed`.
     frames: NDArray[np.intp]  # [row]: its place among the trial's rows in the file.
     timed: bool
+    rows: NDArray[np.intp]  # All its rows in the table, in the order that `frames` counts.
 
 
-def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iterator[Trial]:
+def split_trials(
+    table: Table, keys: Keys, layout: Layout, notes: Notes, absent: Collection[str] = ()
+) -> Iterator[Trial]:
+    """The columns that are `absent` from the table are missing throughout."""
     names, clock, (codes, labels) = (*layout.columns, *layout.inputs), keys.clock, keys.trials
-    columns = [_measurements(table, name, layout, notes) for name in names]
+    columns = [
+        np.full(table.rows, np.nan) if name in absent else _measurements(table, name, layout, notes)
+        for name in names
+    ]
     table.discard_cells()
     values = np.stack(columns, 1)
     del columns
@@ -55,6 +62,7 @@ def split_trials(table: Table, keys: Keys, layout: Layout, notes: Notes) -> Iter
             times / rate if rate and not clock.timed else times,
             frames,
             clock.timed or rate is not None,
+            rows,
         )
 
 

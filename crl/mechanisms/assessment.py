@@ -33,7 +33,9 @@ def diagnose(
     singular = np.linalg.svd(centroids.means[1:] - centroids.means[0], compute_uv=False)
     rank = int(np.sum(singular > approximation))
     precisions = [
-        step_likelihood(part, part.pure_weights(n), step_discount(part, part.pure_weights(n))).precision.mean(0, float)
+        step_likelihood(part, part.pure_weights(n), step_discount(part, part.pure_weights(n))).precision.mean(
+            0, float
+        )
         for n, part in enumerate(held_out)
     ]
     basis = helmert(len(labels))  # Of the changes that keep the weights' sum.

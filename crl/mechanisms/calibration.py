@@ -17,7 +17,7 @@ from crl.mechanisms.sequences import Sequences
 from crl.mechanisms.signatures import Signatures
 
 _POOR_MISFIT = 8.0  # Is given to experts that the held-out stretches show up.
-_LASTING_NOISE = 3.0  # Steps. Noise whose size lasts for longer is not that of the experts.
+_WORST_REGIME = 3.0  # The steps for which the noise of any regime, or its size, may last.
 _MARGIN = 0.02  # Of accuracy.
 _MOST_FRAMES, _MOST_RECORDINGS = 30_000, 4  # Of the check: in all, and for each regime.
 
@@ -34,7 +34,9 @@ def measure_bias(pure: Sequence[Forecasts], regimes: int) -> Bias:
     slopes, precision, counts = np.zeros((regimes, regimes)), np.zeros((regimes, regimes)), np.zeros(regimes)
     for n, part in enumerate(pure):
         weights = part.pure_weights(n)
-        information, curvature = (term.sum(0, float) for term in step_likelihood(part, weights, np.ones(len(weights))))
+        information, curvature = (
+            term.sum(0, float) for term in step_likelihood(part, weights, np.ones(len(weights)))
+        )
         slopes[n % regimes] += information - curvature @ weights[0]
         precision += curvature
         counts[n % regimes] += len(weights)
@@ -48,7 +50,7 @@ def measure_misfit(held_out: Sequence[Forecasts]) -> float:
         sizes = np.log1p(part.noise(part.pure_weights(n))[0] ** 2)
         lasting.append(np.log(autocorrelation_time(sizes - sizes.mean(1, keepdims=True))))
     misfit = float(np.exp(np.mean(discounts)))
-    return max(misfit, _POOR_MISFIT) if np.exp(np.mean(lasting)) > _LASTING_NOISE else misfit
+    return max(misfit, _POOR_MISFIT) if np.exp(max(*discounts, *lasting)) > _WORST_REGIME else misfit
 
 
 def add_signatures(
@@ -60,7 +62,9 @@ def add_signatures(
     train, test = (cut(sequences, np.where(side, codes, UNLABELLED), least) for side in (~held_out, held_out))
     if len(np.unique(train.regimes)) <= regimes.max():
         return fitted.evidence, None
-    signatures = Signatures.fit(train.sequences.split(), train.regimes) if len(fitted.format.frame) == 1 else None
+    signatures = (
+        Signatures.fit(train.sequences.split(), train.regimes) if len(fitted.format.frame) == 1 else None
+    )
     if signatures is None:
         return fitted.evidence, None
     evidence, check = fitted.evidence._replace(signatures=signatures), None
@@ -71,11 +75,15 @@ def add_signatures(
             wary = evidence._replace(misfit=_POOR_MISFIT)
             other = _predict(wary, trials)
             # Once the experts are in doubt, the simpler evidence wins a tie.
-            if np.mean(other == truth) - np.mean(found == truth) > _MARGIN * (1 if evidence.misfit <= MOST_MISFIT else -1):
+            if np.mean(other == truth) - np.mean(found == truth) > _MARGIN * (
+                1 if evidence.misfit <= MOST_MISFIT else -1
+            ):
                 evidence, found = wary, other
         classifiers = Classifiers(signatures.describer, train.sequences.split(), train.regimes)
         answers = [classifiers.predict(np.asarray(trial.recording.rows)[0]) for trial in trials]
-        predictions = {MODEL: found} | {name: np.concatenate([each[name] for each in answers]) for name in answers[0]}
+        predictions = {MODEL: found} | {
+            name: np.concatenate([each[name] for each in answers]) for name in answers[0]
+        }
         whole_groups = not set(groups[test.sources]) & set(groups[train.sources])
         check = Check.of(truth, predictions, regimes.max() + 1, whole_groups)
     return evidence._replace(signatures=signatures.refit(sequences.split(), regimes)), check
@@ -83,7 +91,9 @@ def add_signatures(
 
 def _join(fitted: Fitted, test: Stretches, groups: NDArray[np.intp]) -> list[_Trial]:
     chosen = dict.fromkeys(
-        group for regime in np.unique(test.regimes) for group in np.unique(groups[test.regimes == regime])[:_MOST_RECORDINGS]
+        group
+        for regime in np.unique(test.regimes)
+        for group in np.unique(groups[test.regimes == regime])[:_MOST_RECORDINGS]
     )
     lengths, lag, trials = test.sequences.lengths, fitted.format.lag, []
     firsts, kept = np.cumsum(lengths) - lengths, lengths[np.isin(groups, list(chosen))]
@@ -95,7 +105,9 @@ def _join(fitted: Fitted, test: Stretches, groups: NDArray[np.intp]) -> list[_Tr
         forecasts = fitted.forecast(Sequences(rows, test.sequences.inputs[frames], np.array([len(rows)])), 1)
         seams = np.concatenate([np.arange(shortened[n]) < lag for n in own])[lag:]
         forecasts.complete[:, seams] = 0
-        trials.append(_Trial(Recording(forecasts, rows[None], lag), np.repeat(test.regimes[own], shortened[own])))
+        trials.append(
+            _Trial(Recording(forecasts, rows[None], lag), np.repeat(test.regimes[own], shortened[own]))
+        )
     return trials
 
 

@@ -1,5 +1,7 @@
 """A hidden Markov chain whose state lasts until a jump, at which it is drawn afresh."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
@@ -7,31 +9,48 @@ from scipy.special import softmax
 from crl.validation import Floats
 
 USUAL_RATE = 1e-3  # Jumps a frame, where nothing else is known.
-_TINY = 1e-200  # Keeps a state that one step rules out from underflowing for good.
+_TINY, _LEAST_RATE = 1e-200, 1e-40  # They keep a state that is ruled out from underflowing.
 
 
 def posterior(evidence: Floats, rate: float) -> Floats:
     """Each state's probability, from its log-likelihood [step, state] and the jumps a step."""
     likelihood = softmax(np.asarray(evidence, np.float64), 1) + _TINY
+    rates = np.full(len(evidence), rate)
     # The chain is reversible, so the backward pass is the forward one on the steps in reverse.
-    both, ahead = np.stack([likelihood, likelihood[::-1]], 1), np.empty((len(evidence), 2, evidence.shape[1]))
-    belief = np.ones_like(both[0])
-    for t, row in enumerate(both):
-        ahead[t] = belief
-        belief = advance(belief * row, rate)
-    joint = ahead[:, 0] * likelihood * ahead[::-1, 1]
+    joint = _ahead(likelihood, rates) * likelihood * _ahead(likelihood[::-1], rates)[::-1]
     return joint / joint.sum(1, keepdims=True)
 
 
 def foresight(evidence: Floats, rate: float, starts: NDArray[np.bool_]) -> Floats:
     """Each state's probability [step, state] before that step is seen. It begins afresh at the `starts`."""
-    likelihood, ahead = softmax(evidence, 1) + _TINY, np.full(evidence.shape, 1 / evidence.shape[1])
-    for t in np.flatnonzero(~starts):
-        ahead[t] = advance(ahead[t - 1] * likelihood[t - 1], rate)
-    return ahead
+    return _ahead(softmax(evidence, 1) + _TINY, np.where(np.roll(starts, -1), 1.0, rate))
 
 
-def advance(belief: Floats, rate: float) -> Floats:
+def _ahead(likelihood: Floats, rates: Floats) -> Floats:
+    """The forward pass, with the jumps after each step.
+
+    It runs through all chunks side by side, twice: first from every state, to learn how each chunk begins.
+    """
+    steps, states = likelihood.shape
+    length = math.isqrt(steps // 2) + 1
+    spare = -steps % length
+    rows = np.pad(likelihood, ((0, spare), (0, 0)), constant_values=1).reshape(-1, length, states)
+    rates = np.pad(rates.clip(_LEAST_RATE), (0, spare), "edge").reshape(-1, length, 1)
+    transfers, log_sizes = np.tile(np.eye(states), (len(rows), 1, 1)), np.zeros((len(rows), states))
+    for t in range(length):
+        transfers *= rows[:, t, None]
+        log_sizes += np.log(transfers.sum(2))
+        transfers = advance(transfers, rates[:, t, None])
+    ahead, sizes = np.full_like(rows, 1 / states), softmax(log_sizes, 1)
+    for n in range(1, len(rows)):
+        belief = ahead[n - 1, 0] * sizes[n - 1] @ transfers[n - 1]
+        ahead[n, 0] = belief / belief.sum()
+    for t in range(1, length):
+        ahead[:, t] = advance(ahead[:, t - 1] * rows[:, t - 1], rates[:, t - 1])
+    return ahead.reshape(-1, states)[:steps]
+
+
+def advance(belief: Floats, rate: Floats | float) -> Floats:
     """From weights [..., state] to the probabilities one step later."""
     return belief * ((1 - rate) / belief.sum(-1, keepdims=True)) + rate / belief.shape[-1]
 

@@ -53,7 +53,9 @@ class Channels(NamedTuple):
         for members, known in patterns(rows):
             if 0 < len(known) < rows.shape[1]:  # The conditional mean, as in probabilistic PCA.
                 seen, part = self.loadings[known], rows[members[:, None], known]
-                scores = np.linalg.solve(seen.T @ seen + _UNEXPLAINED * np.eye(seen.shape[1]), (part @ seen).T)
+                scores = np.linalg.solve(
+                    seen.T @ seen + _UNEXPLAINED * np.eye(seen.shape[1]), (part @ seen).T
+                )
                 estimate = (self.loadings @ scores).T
                 estimate[:, known] = part
                 channels[members] = estimate @ self.directions
@@ -80,8 +82,12 @@ class Describer(NamedTuple):
     def sample(self, stretches: Sequence[Floats], most: int) -> Features:
         """Of frames that are spread evenly over the stretches. A span of missing frames parts each from the next."""
         parts = [self.channels(stretch[:_MOST_ROWS], self.span // 4) for stretch in stretches]
-        joined = np.concatenate([np.pad(part, ((0, self.span), (0, 0)), constant_values=np.nan) for part in parts])
-        recorded = np.flatnonzero(np.concatenate([np.arange(len(part) + self.span) < len(part) for part in parts]))
+        joined = np.concatenate(
+            [np.pad(part, ((0, self.span), (0, 0)), constant_values=np.nan) for part in parts]
+        )
+        recorded = np.flatnonzero(
+            np.concatenate([np.arange(len(part) + self.span) < len(part) for part in parts])
+        )
         return describe(joined, self.span, self.lags, frames=recorded[:: 1 + len(recorded) // most])
 
 
@@ -96,7 +102,9 @@ def _telling_directions(rows: Floats, steps: Floats, labels: NDArray[np.intp]) -
         return part.T @ part / len(part) + shrinkage * np.mean(whole**2) * np.eye(part.shape[1])
 
     means = np.array([rows[members].mean(0) for members in own])
-    within = np.mean([steadied(rows[members] - mean, rows) for members, mean in zip(own, means, strict=True)], 0)
+    within = np.mean(
+        [steadied(rows[members] - mean, rows) for members, mean in zip(own, means, strict=True)], 0
+    )
     location = eigh(np.cov(means.T), within)[1][:, ::-1][:, : min(len(own) - 1, _FOR_LOCATION)]
     spreads = [steadied(steps[members], steps) for members in own]
     ratios, directions = zip(*(eigh(spread, np.mean(spreads, 0)) for spread in spreads), strict=True)

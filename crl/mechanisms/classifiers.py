@@ -33,7 +33,9 @@ class Classifiers:
         rows = [np.nan_to_num(own - self._centre) for own in rows]
         self._discriminant = LinearDiscriminantAnalysis("lsqr", _RIDGE / 10).fit(np.concatenate(rows), labels)
         ridge = np.diag(_RIDGE * np.mean([own.var(0) for own in rows], 0) + 1e-9)
-        self._gaussians = [multivariate_normal(own.mean(0), np.cov(own.T, ddof=0) + ridge, True) for own in rows]
+        self._gaussians = [
+            multivariate_normal(own.mean(0), np.cov(own.T, ddof=0) + ridge, True) for own in rows
+        ]
 
     def predict(self, recording: Floats) -> dict[str, NDArray[np.intp]]:
         location, noise, _ = self._describer(recording)

@@ -32,8 +32,12 @@ class Check(NamedTuple):
     whole_groups: bool
 
     @classmethod
-    def of(cls, truth: NDArray[np.intp], found: dict[str, NDArray[np.intp]], regimes: int, whole_groups: bool) -> "Check":
-        counts = {name: np.bincount(truth * regimes + own, minlength=regimes**2) for name, own in found.items()}
+    def of(
+        cls, truth: NDArray[np.intp], found: dict[str, NDArray[np.intp]], regimes: int, whole_groups: bool
+    ) -> "Check":
+        counts = {
+            name: np.bincount(truth * regimes + own, minlength=regimes**2) for name, own in found.items()
+        }
         return cls({name: own.reshape(regimes, regimes) for name, own in counts.items()}, whole_groups)
 
     @property
@@ -133,7 +137,9 @@ class Diagnosis:
                     f"frames right, and the model {accuracy[MODEL]:.0%}."
                 )
             missed = (self.check.shares.diagonal() < 0.5) & self.check.confusion[MODEL].any(1)
-            if names := ", ".join(repr(label) for label, lost in zip(self.regimes, missed, strict=True) if lost):
+            if names := ", ".join(
+                repr(label) for label, lost in zip(self.regimes, missed, strict=True) if lost
+            ):
                 doubts.append(f"Most held-out frames of {names} go to other regimes.")
         if self.steps_needed > _MOST_STEPS and self.experts_hold and not self.alike:
             doubts.append("Cannot tell some mixtures apart by their dynamics. Name fewer regimes in active.")
@@ -191,7 +197,8 @@ class Diagnosis:
             "alike": self.alike,
             "stop_reason": self.stop_reason,
             "outside": self.outside,
-            "check": self.check and {"confusion": self.check.confusion, "whole_groups": self.check.whole_groups},
+            "check": self.check
+            and {"confusion": self.check.confusion, "whole_groups": self.check.whole_groups},
             "experts_hold": self.experts_hold,
         }
 

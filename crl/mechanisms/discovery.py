@@ -15,6 +15,7 @@ from crl.mechanisms.signatures import Signatures
 from crl.validation import Floats
 
 _PIECE, _MOST_FRAMES = 2048, 60_000  # The starts see pieces from all along the recordings.
+_LEAST_SPANS = 2  # A smaller regime is only the frames around the switches.
 _ROUNDS, _RATE = 3, 1e-4
 _NEIGHBOURS = 5  # Spans, over which the features of the first clusters are averaged.
 
@@ -34,8 +35,10 @@ def discover(sequences: Sequences, count: int, seed: int) -> Labels:
     outcomes = [_refine(plain, sample, codes, count) for codes in _first_clusters(plain, sample, count, seed)]
     signatures = max(outcomes, key=lambda outcome: outcome[0])[1]
     codes = _assign(signatures, recordings)[0]
-    if (found := len(np.unique(codes))) < count:
-        raise ValueError(f"Found only {found} of {count} regimes in X. Lower n_regimes, or label some frames.")
+    if len(np.unique(codes)) < count:
+        raise ValueError(
+            f"Cannot find {count} regimes that each last for a while. Lower n_regimes, or label some frames."
+        )
     order = np.argsort(np.unique(codes, return_index=True)[1])
     return Labels(np.arange(count), np.argsort(order)[codes])
 
@@ -49,18 +52,34 @@ def _first_clusters(plain: Signatures, sample: list[Floats], count: int, seed: i
         products = recent[:, -1, None, :, None] * recent[:, [0, -2, -1], None]
         parts = location, noise, products.reshape(len(recording), -1)
         rows.append([running_mean(part, _NEIGHBOURS * stride)[::stride] for part in parts])
-    views = [np.nan_to_num(part - np.ma.masked_invalid(part).mean(0).data) for part in map(np.concatenate, zip(*rows, strict=True))]
+    views = [
+        np.nan_to_num(part - np.ma.masked_invalid(part).mean(0).data)
+        for part in map(np.concatenate, zip(*rows, strict=True))
+    ]
     location, noise, products = (view / max(np.linalg.norm(view), 1e-12) for view in views)
-    lengths = np.concatenate([np.diff([*range(0, len(recording), stride), len(recording)]) for recording in sample])
+    lengths = np.concatenate(
+        [np.diff([*range(0, len(recording), stride), len(recording)]) for recording in sample]
+    )
     starts = []
-    for view in ([location], [noise], [products], [location, noise], [noise, products], [location, noise, products]):
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # Of too few distinct points.
+    for view in (
+        [location],
+        [noise],
+        [products],
+        [location, noise],
+        [noise, products],
+        [location, noise, products],
+    ):
+        with warnings.catch_warnings(
+            action="ignore", category=ConvergenceWarning
+        ):  # Of too few distinct points.
             clusters = KMeans(count, n_init=3, random_state=seed % 2**32).fit_predict(np.hstack(view))
         starts.append(np.repeat(clusters, lengths).astype(np.intp))
     return starts
 
 
-def _refine(plain: Signatures, sample: list[Floats], codes: NDArray[np.intp], count: int) -> tuple[float, Signatures]:
+def _refine(
+    plain: Signatures, sample: list[Floats], codes: NDArray[np.intp], count: int
+) -> tuple[float, Signatures]:
     """The likelihood and the signatures of the last round that kept every regime."""
     rows = np.concatenate(sample)
     whole, outcome = Sequences(rows, rows[:, :0], np.array([len(part) for part in sample])), (-np.inf, plain)
@@ -70,7 +89,7 @@ def _refine(plain: Signatures, sample: list[Floats], codes: NDArray[np.intp], co
             break
         signatures = plain.refit(stretches.sequences.split(), stretches.regimes)
         before, (codes, score) = codes, _assign(signatures, sample)
-        if len(np.unique(codes)) == count:
+        if np.bincount(codes, minlength=count).min() >= _LEAST_SPANS * plain.span:
             outcome = score, signatures
         if np.array_equal(before, codes):
             break
@@ -80,8 +99,10 @@ def _refine(plain: Signatures, sample: list[Floats], codes: NDArray[np.intp], co
 def _assign(signatures: Signatures, recordings: list[Floats]) -> tuple[NDArray[np.intp], float]:
     codes, score, block = [], 0.0, max(1, signatures.span // 8)
     for rows in recordings:
-        evidence = signatures.read(rows, block).evidence
+        evidence = signatures.read(rows, block, tempered=False).evidence
         best = chain.posterior(evidence, _RATE * block).argmax(1)
-        score += evidence[np.arange(len(best)), best].sum() + np.log(_RATE * block) * np.count_nonzero(np.diff(best))
+        score += evidence[np.arange(len(best)), best].sum() + np.log(_RATE * block) * np.count_nonzero(
+            np.diff(best)
+        )
         codes.append(np.repeat(best, block)[: len(rows)])
     return np.concatenate(codes), score

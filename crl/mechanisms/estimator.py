@@ -80,7 +80,13 @@ class MechanismMoE(Estimator):
     """
 
     _KIND = "MechanismMoE"
-    _ADDED_SETTINGS: ClassVar[Tree] = {"experts": "shared", "gates": "fixed", "forbid": (), "require": (), "n_regimes": None}
+    _ADDED_SETTINGS: ClassVar[Tree] = {
+        "experts": "shared",
+        "gates": "fixed",
+        "forbid": (),
+        "require": (),
+        "n_regimes": None,
+    }
 
     def __init__(
         self,
@@ -159,7 +165,10 @@ class MechanismMoE(Estimator):
         self._check_sizes(form, latents)
         names = check_names(names, whole.rows.shape[1], "names") or column_names(X)
         input_names = check_names(input_names, form.n_inputs, "input_names") or column_names(inputs)
-        design, groups = self._check_design(form, latents, names, input_names), check_groups(groups, len(whole.lengths))
+        design, groups = (
+            self._check_design(form, latents, names, input_names),
+            check_groups(groups, len(whole.lengths)),
+        )
         labels, codes = self._label(form, whole, regimes)
         stretches = cut(whole, codes, lag + 1)
         counts = np.bincount(stretches.regimes, stretches.sequences.lengths - lag, len(labels))
@@ -175,8 +184,12 @@ class MechanismMoE(Estimator):
         expected = expected_steps(kind, task.restarts, task.steps, design)
         with self._training(data, expected, checkpoint, distributed) as job:
             trainer = Trainer("Best start: ", job)
-            fitted, diagnosis, held_out = learning.train(task, sequences, stretches.regimes, groups, labels.tolist(), trainer)
-        self._fitted, self._diagnosis = learning.finish(fitted, diagnosis, stretches, groups, held_out, labels.tolist())
+            fitted, diagnosis, held_out = learning.train(
+                task, sequences, stretches.regimes, groups, labels.tolist(), trainer
+            )
+        self._fitted, self._diagnosis = learning.finish(
+            fitted, diagnosis, stretches, groups, held_out, labels.tolist()
+        )
         self.regimes_, self.encoder_, self.latent_names_ = labels, kind, names if kind == "identity" else None
         self._finish_fit(trainer.history, trainer.stop_reason)
         return self
@@ -237,7 +250,7 @@ class MechanismMoE(Estimator):
         if return_std and method in _SWITCHING:
             raise ValueError(f'{method} has no error bars. Use "experts" or "centroid" with return_std.')
         chosen = check_active(active, self.regimes_.tolist())
-        recording, sequences = self._fitted.read_path(x, inputs)
+        recording, sequences = self._fitted.read_path(x, inputs, causal)
         if method == "experts":
             weights, std = self._follow(recording, chosen, causal, jump_rate)[:2]
             return (weights, std) if return_std else weights
@@ -245,23 +258,36 @@ class MechanismMoE(Estimator):
         if not forecasts.complete.any():
             raise ValueError(f'{method} needs frames without a missing value. Use method="experts".')
         if method in _SWITCHING:
-            return _SWITCHING[method](np.pad(forecasts.log_likelihood(), ((0, 0), (recording.unseen, 0), (0, 0))))
-        latents = self._fitted.latents(sequences).reshape(len(forecasts.shift), recording.frames, -1, forecasts.shift.shape[2])
-        weights, variance = mixing.by_centroids(latents[:, :, -1], self._fitted.evidence.centroids.among(chosen), window)
+            return _SWITCHING[method](
+                np.pad(forecasts.log_likelihood(), ((0, 0), (recording.unseen, 0), (0, 0)))
+            )
+        latents = self._fitted.latents(sequences).reshape(
+            len(forecasts.shift), recording.frames, -1, forecasts.shift.shape[2]
+        )
+        weights, variance = mixing.by_centroids(
+            latents[:, :, -1], self._fitted.evidence.centroids.among(chosen), window
+        )
         return (weights, np.sqrt(variance)) if return_std else weights
 
     def segments(
-        self, x: Any, inputs: Any = None, active: Any = None, *, causal: bool = False, jump_rate: float | str = "auto"
+        self,
+        x: Any,
+        inputs: Any = None,
+        active: Any = None,
+        *,
+        causal: bool = False,
+        jump_rate: float | str = "auto",
     ) -> pd.DataFrame:
         """Returns a row for each stretch of one regime, and for each transition. It takes what `mixing` takes.
 
-        `start` is its first frame and `end` the first after it. `regime` is a label, or "transition" where no
-        weight reaches 0.8, and `from` and `to` then name the regimes that lead at its ends. `confidence` is the
-        mean probability of that verdict.
+        `start` is its first frame, and `end` the first after it. `regime` is the label of the regime that leads,
+        and `confidence` its mean weight. Where the lead passes on gradually, the frames in which no weight reaches
+        0.8 are a "transition". `from` and `to` then name the regimes at its ends, and `confidence` is the
+        probability that the frames hold a mixture.
         """
         check_is_fitted(self)
         chosen = check_active(active, self.regimes_.tolist())
-        course = self._follow(self._fitted.read_path(x, inputs)[0], chosen, causal, jump_rate)
+        course = self._follow(self._fitted.read_path(x, inputs, causal)[0], chosen, causal, jump_rate)
         return segments.tabulate(course, self.regimes_[chosen].tolist())
 
     def stream(self, active: Any = None, *, jump_rate: float | str = "auto") -> Stream:
@@ -286,7 +312,9 @@ class MechanismMoE(Estimator):
             raise ValueError(f"regimes holds the unknown regime {unknown[0]!r}. The fit had {known}.")
         stretches = cut(sequences, codes, self._fitted.format.lag + 1)
         if not len(stretches.regimes):
-            raise ValueError(f"No label lasts for the {self._fitted.format.lag + 1} frames that a step needs.")
+            raise ValueError(
+                f"No label lasts for the {self._fitted.format.lag + 1} frames that a step needs."
+            )
         places = np.array([known.index(label) for label in labels.tolist()])
         return self._fitted.log_likelihood(stretches.sequences, places[stretches.regimes])
 
@@ -335,7 +363,9 @@ class MechanismMoE(Estimator):
             state["_fitted"] = Fitted(form, Design(), preparation, network, evidence, usual)
         super().__setstate__(state)
 
-    def _follow(self, recording: Recording, chosen: list[int], causal: bool, jump_rate: float | str) -> Course:
+    def _follow(
+        self, recording: Recording, chosen: list[int], causal: bool, jump_rate: float | str
+    ) -> Course:
         evidence, rate = self._fitted.evidence.among(chosen), check_jump_rate(jump_rate)
         recording = recording._replace(forecasts=recording.forecasts.among(chosen))
         if causal:
@@ -376,15 +406,24 @@ class MechanismMoE(Estimator):
     def _fit_from_tree(self, tree: Tree) -> None:
         self._fitted = Fitted.from_tree(tree)
         self._diagnosis = Diagnosis.from_tree(tree["diagnosis"], tree["held_out_loss"], tree["regimes"])
-        self.regimes_, self.encoder_, self.latent_names_ = np.array(tree["regimes"]), tree["encoder"], tree["latent_names"]
+        self.regimes_, self.encoder_, self.latent_names_ = (
+            np.array(tree["regimes"]),
+            tree["encoder"],
+            tree["latent_names"],
+        )
 
     def _label(self, form: Format, sequences: Sequences, regimes: Any) -> Labels:
-        if self.n_regimes is not None and check_integer("n_regimes", self.n_regimes, minimum=2) > MOST_REGIMES:
+        if (
+            self.n_regimes is not None
+            and check_integer("n_regimes", self.n_regimes, minimum=2) > MOST_REGIMES
+        ):
             raise ValueError(f"n_regimes is {self.n_regimes}, and the limit is {MOST_REGIMES}.")
         if regimes is not None:
             labels = read_labels(regimes, sequences.lengths)
             if self.n_regimes not in (None, len(labels.names)):
-                raise ValueError(f"n_regimes is {self.n_regimes}, but there are {len(labels.names)} labels. Leave one of the two out.")
+                raise ValueError(
+                    f"n_regimes is {self.n_regimes}, but there are {len(labels.names)} labels. Leave one of the two out."
+                )
             return labels
         if self.n_regimes is None:
             raise ValueError("Pass regimes to fit, or set n_regimes to find them without labels.")
@@ -404,7 +443,9 @@ class MechanismMoE(Estimator):
 
     def _check_regimes(self, windows: dict[Any, float]) -> None:
         if len(windows) < 2:
-            raise ValueError(f"There is only one regime, {next(iter(windows))!r}. A mixture needs recordings of two or more.")
+            raise ValueError(
+                f"There is only one regime, {next(iter(windows))!r}. A mixture needs recordings of two or more."
+            )
         for label, count in windows.items():
             if count < learning.LEAST_WINDOWS:
                 raise ValueError(

@@ -69,7 +69,9 @@ class Evidence(NamedTuple):
         scatters = self.signatures.location.scatter, self.signatures.noise.scatter
         return [Centroids(scatter.means, scatter.covariances.mean(0)) for scatter in scatters]
 
-    def signature_clues(self, location: Floats, noise: Floats, weights: Floats, spans: Floats | float) -> list[Clue]:
+    def signature_clues(
+        self, location: Floats, noise: Floats, weights: Floats, spans: Floats | float
+    ) -> list[Clue]:
         """`spans` is how much of a span each step counts as."""
         parts = zip(self.pooled_signatures(), (location, noise), strict=True)
         return [centroids.clue(values, weights, _DRIFT_TRUST * spans) for centroids, values in parts]

@@ -94,7 +94,7 @@ class EdgeGates(nn.Module):
         regimes, count, windows = sources.shape
         queries = (self.logits / _GATE_SCALE).repeat_interleave(windows, 0)
         values = torch.diag_embed(sources.mT.flatten(0, 1))
-        keys = torch.eye(count, device=sources.device).expand_as(values)
+        keys = torch.eye(count, dtype=sources.dtype, device=sources.device).expand_as(values)
         self.attention.gates = gates
         result = self.attention.attend(queries, keys, values, paths=torch.ones_like(values[..., :1]))
         assert result.paths is not None

@@ -27,15 +27,21 @@ class Features(NamedTuple):
         return Features(*(part[frames] for part in self))
 
 
-def describe(channels: Floats, span: int, lags: int, causal: bool = False, frames: slice | np.ndarray = _ALL) -> Features:
+def describe(
+    channels: Floats, span: int, lags: int, causal: bool = False, frames: slice | np.ndarray = _ALL
+) -> Features:
     """Of standardised channels [frame, channel], over `span` frames around each frame, or up to it."""
     channels = channels.clip(-_FARTHEST, _FARTHEST)
     steps = np.diff(channels, axis=0, prepend=np.nan)
-    mean, square, step = np.split(running_mean(np.hstack([channels, channels**2, steps**2]), span, causal), 3, 1)
+    mean, square, step = np.split(
+        running_mean(np.hstack([channels, channels**2, steps**2]), span, causal), 3, 1
+    )
     mean, sizes = mean[frames], np.sqrt(np.hstack([square - mean**2, step])[frames].clip(0) + _LEAST_VARIANCE)
     padded = np.pad(channels, ((lags, 0), (0, 0)), constant_values=np.nan)
     recent = np.lib.stride_tricks.sliding_window_view(padded, lags + 1, 0).transpose(0, 2, 1)[frames]
-    scaled = ((recent - mean[:, None]) / sizes[:, None, : mean.shape[1]]).astype(np.float32)
+    scaled = ((recent - mean[:, None]) / sizes[:, None, : mean.shape[1]]).astype(
+        float if causal else np.float32
+    )
     if (absent := np.isnan(scaled)).any():
         scaled[np.broadcast_to(absent.any(1, keepdims=True), scaled.shape)] = np.nan
     return Features(mean, np.log(sizes), scaled.reshape(len(mean), -1))
@@ -45,7 +51,8 @@ def running_mean(values: Floats, span: int, causal: bool = False) -> Floats:
     """Of the values [frame, column] that are there. It is NaN where under a quarter of a span is."""
     known, ahead = ~np.isnan(values), 0 if causal else span // 2
     sums, counts = (
-        np.pad(part, ((span - ahead, ahead), (0, 0))).cumsum(0) for part in (np.where(known, values, 0), known)
+        np.pad(part, ((span - ahead, ahead), (0, 0))).cumsum(0)
+        for part in (np.where(known, values, 0), known)
     )
     counts = counts[span:] - counts[:-span]
     return (sums[span:] - sums[:-span]) / np.where(4 * counts >= span, counts, np.nan)

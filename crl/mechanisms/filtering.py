@@ -22,6 +22,10 @@ from crl.validation import Floats
 
 _MEMORIES = np.array([3.0, 8, 20, 50, 150])  # Frames.
 _MISFIT_MEMORY, _COVER_MEMORY = 200, 30
+_LARGEST_POWER = 1e3  # So that a glitch is soon forgotten.
+# Signatures count this many times as much as in hindsight, which shortens the delay at a switch.
+_HASTE = 2.0
+_MOST_GAIN = 1.0  # Nats a span, for a mixture. With more, an offset that is not yet learnt makes it flicker.
 _USUAL_RATE = 3e-3  # Above that of hindsight, since a filter must also change between its memories.
 _WALLS = (30.0, 1e3, 1e3)  # The stiffness of each pass that holds the weights above 0.
 
@@ -34,29 +38,46 @@ class Filter:
         self.rate, self.basis = _USUAL_RATE if jump_rate is None else jump_rate, helmert(regimes).T
         self.belief = np.append(np.full(regimes, float(jump_rate != 0)), np.ones(len(_MEMORIES)))
         self.states = np.vstack([np.eye(regimes), np.full((len(_MEMORIES), regimes), 1 / regimes)])
-        self.sums = Likelihood(np.zeros((len(_MEMORIES), regimes)), np.zeros((len(_MEMORIES), regimes, regimes)))
+        self.sums = Likelihood(
+            np.zeros((len(_MEMORIES), regimes)), np.zeros((len(_MEMORIES), regimes, regimes))
+        )
         self.weights, self.frames = self.states[-1].copy(), 0
         self.power, self.log_misfit, self.cover = 1.0, 0.0, 1.0
-        self.readers = [_Reader(evidence.signatures) for _ in range(recordings)] if evidence.signatures else []
+        self.readers = (
+            [_Reader(evidence.signatures) for _ in range(recordings)] if evidence.signatures else []
+        )
 
     def update(self, part: Recording) -> Course:
         readers = self.readers if part.rows is not None else []
-        features = [reader.describe(rows) for reader, rows in zip(readers, () if part.rows is None else part.rows, strict=False)]
+        features = [
+            reader.describe(rows)
+            for reader, rows in zip(readers, () if part.rows is None else part.rows, strict=False)
+        ]
         answers, start = [], 0
         while start < part.frames:
             span = readers[0].signatures.span if readers else part.frames + self.frames
             chunk = slice(start, min(start + span - self.frames % span, part.frames))
             current = [each.take(chunk) for each in features]
-            readings = [np.array(each) for each in zip(*(r.read(f) for r, f in zip(readers, current, strict=True)), strict=True)]
+            readings = [
+                np.array(each)
+                for each in zip(*(r.read(f) for r, f in zip(readers, current, strict=True)), strict=True)
+            ]
             for t in range(chunk.start, chunk.stop):
-                forecasts = part.forecasts.during(slice(t - part.unseen, t - part.unseen + 1)) if t >= part.unseen else None
+                forecasts = (
+                    part.forecasts.during(slice(t - part.unseen, t - part.unseen + 1))
+                    if t >= part.unseen
+                    else None
+                )
                 answers.append(self._step(forecasts, [each[:, t - start, None] for each in readings]))
-            self.frames, weights = self.frames + chunk.stop - start, np.array([each[0] for each in answers[start:]])
+            self.frames, weights = (
+                self.frames + chunk.stop - start,
+                np.array([each[0] for each in answers[start:]]),
+            )
             for reader, own in zip(readers, current, strict=True):
                 reader.learn(own, weights, self.frames % span == 0)
             start = chunk.stop
-        weights, std, pure, drift = map(np.array, zip(*answers, strict=True))
-        return Course(weights, std, pure, drift)
+        weights, std, pure = map(np.array, zip(*answers, strict=True))
+        return Course(weights, std, pure)
 
     def _step(self, forecasts: Forecasts | None, reading: list[Floats]) -> tuple[Floats, ...]:
         regimes, near = len(self.weights), self.weights[None]
@@ -73,13 +94,11 @@ class Filter:
             spans = share / self.readers[0].signatures.span
             clues = self.evidence.signature_clues(reading[1], reading[2], near, spans)
             terms += [clue.likelihood(near) for clue in clues]
-            for information, precision in terms[-2:]:
-                pooled = self.states @ information[0] - np.sum(self.states @ precision[0] * self.states, 1) / 2
-                scores += pooled - pooled[leaders]
-            movement = np.abs(self.states[-3] - self.states[-2]).sum() / 2
-            gains = drift_gain(scores[regimes:] - scores[leaders[regimes:]], np.array(movement), spans)
-            scores[regimes:] = scores[leaders[regimes:]] + gains
-            scores += share * reading[0].sum(0)[0, leaders]
+            information, precision = (sum(parts)[0] for parts in zip(*terms[-2:], strict=True))
+            pooled = self.states @ information - np.sum(self.states @ precision * self.states, 1) / 2
+            gains = drift_gain(pooled - pooled[leaders], np.zeros(1), spans).clip(max=_MOST_GAIN * spans)
+            scores[regimes:] += gains[regimes:]
+            scores += _HASTE * share * reading[0].sum(0)[0, leaders]
         if not self.rate:
             scores[:regimes] = -np.inf
         self.belief = chain.advance(self.belief, self.rate or _USUAL_RATE) * np.exp(scores - scores.max())
@@ -87,15 +106,19 @@ class Filter:
         variances = self._remember(terms)
         pure, drifting = self.belief[:regimes], self.belief[regimes:] + 1e-300
         self.weights = self.belief @ self.states
-        variance = drifting @ variances / drifting.sum() + (self.belief @ self.states**2 - self.weights**2).clip(0)
-        return self.weights, np.sqrt(variance), pure, drifting @ self.states[regimes:] / drifting.sum()
+        variance = drifting @ variances / drifting.sum() + (
+            self.belief @ self.states**2 - self.weights**2
+        ).clip(0)
+        return self.weights, np.sqrt(variance), pure
 
     def _discount(self, forecasts: Forecasts) -> float:
         """How many times larger than Student's t the last steps' noise was, under the state that fits best."""
         if seen := forecasts.complete.mean():
-            noise = (forecasts.target[..., None] - forecasts.shift @ self.states.T) * np.exp(-forecasts.log_scale @ self.states.T)
-            power = np.mean(noise**2 * forecasts.complete[..., None, None], (0, 1, 2)).min() / seen
-            self.power += (power * (DEGREES_OF_FREEDOM - 2) / DEGREES_OF_FREEDOM - self.power) / NEIGHBOURS
+            shift, log_scale = forecasts.shift @ self.states.T, forecasts.log_scale @ self.states.T
+            squares = ((forecasts.target[..., None] - shift) * np.exp(-log_scale)) ** 2
+            power = np.mean(squares * forecasts.complete[..., None, None], (0, 1, 2)).min() / seen
+            power = min(power * (DEGREES_OF_FREEDOM - 2) / DEGREES_OF_FREEDOM, _LARGEST_POWER)
+            self.power += (power - self.power) / NEIGHBOURS
             self.log_misfit += (math.log(max(self.power, 1)) - self.log_misfit) / _MISFIT_MEMORY
         return max(self.power, 1)
 
@@ -115,7 +138,10 @@ class Filter:
             if not (springs := stiffness * (1 + strength) * (weights < 0)).any():
                 break
             pushed = curvature + basis.T * springs[:, None] @ basis
-            weights = 1 / regimes + np.linalg.solve(pushed, (slope - springs @ basis / regimes)[..., None])[..., 0] @ basis.T
+            weights = (
+                1 / regimes
+                + np.linalg.solve(pushed, (slope - springs @ basis / regimes)[..., None])[..., 0] @ basis.T
+            )
         self.states[regimes:] = project_to_simplex(weights)
         return np.sum(basis @ covariance * basis, 2)
 
@@ -126,7 +152,10 @@ class _Reader:
     def __init__(self, signatures: Signatures) -> None:
         self.signatures, self.traits = signatures, (signatures.location, signatures.noise)
         self.recent: Floats | None = None
-        self.tallies = [trait.tally(trait.scatter.means[:0], np.zeros((0, len(trait.scatter.means)))) for trait in self.traits]
+        self.tallies = [
+            trait.tally(trait.scatter.means[:0], np.zeros((0, len(trait.scatter.means))))
+            for trait in self.traits
+        ]
         self._revise()
 
     def describe(self, rows: Floats) -> Features:
@@ -138,7 +167,11 @@ class _Reader:
         """As the first three fields of `Reading`."""
         terms = zip(TRUST, (*self.scatters, self.signatures.dynamics), features, strict=True)
         evidence = sum(trust * scatter.log_likelihood(part) for trust, scatter, part in terms)
-        return evidence / self.signatures.span, features.location - self.offsets[0], features.noise - self.offsets[1]
+        return (
+            evidence / self.signatures.span,
+            features.location - self.offsets[0],
+            features.noise - self.offsets[1],
+        )
 
     def learn(self, features: Features, weights: Floats, revise: bool) -> None:
         for n, trait in enumerate(self.traits):

@@ -1,5 +1,6 @@
 """All that a fit has learnt, and the way from checked frames to what the experts make of them."""
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,10 @@ class Fitted(NamedTuple):
     evidence: Evidence
     normal_range: NormalRange
 
+    def precise(self) -> "Fitted":
+        """With a network in float64. A filter would magnify the rounding that depends on the size of a batch."""
+        return self._replace(network=copy.deepcopy(self.network).double())
+
     def gains(self) -> Tensor:
         with isolated(0), torch.no_grad():
             return self.network.gains()
@@ -47,13 +52,17 @@ class Fitted(NamedTuple):
         """The windows of all sequences are shared out evenly among the `recordings`."""
         with isolated(0), torch.no_grad():
             ends = torch.from_numpy(window_ends(sequences.lengths, self.format.lag)[0]).view(recordings, -1)
-            return forecast(self.network, *self.preparation(sequences, "x"), ends, gains)
+            (windows, lost), kind = self.preparation(sequences, "x"), self.network.whitening.dtype
+            windows = windows._replace(frames=windows.frames.to(kind), inputs=windows.inputs.to(kind))
+            return forecast(self.network, windows, lost, ends, gains)
 
-    def read_path(self, x: Any, inputs: Any) -> tuple[Recording, Sequences]:
+    def read_path(self, x: Any, inputs: Any, causal: bool = False) -> tuple[Recording, Sequences]:
         sequences, count, unseen = self.format.read_path(x, inputs)
         rows = sequences.rows.reshape(count, sequences.lengths[0], -1) if unseen else None
-        forecasts = self.forecast(sequences, count)
-        if not forecasts.complete.any() and (rows is None or not self.evidence.signatures or np.isnan(rows).all()):
+        forecasts = (self.precise() if causal else self).forecast(sequences, count)
+        if not forecasts.complete.any() and (
+            rows is None or not self.evidence.signatures or np.isnan(rows).all()
+        ):
             raise ValueError(
                 f"x has no {self.format.lag + 1} frames in a row without a missing value, which this model needs. "
                 "Fill the gaps, or fit it without the columns that are missing."
@@ -63,7 +72,9 @@ class Fitted(NamedTuple):
     def open_edges(self, sequences: Sequences) -> np.ndarray:
         """As `model.open_edges`, for every window."""
         if np.isnan(sequences.rows).any() and self.design.by_state:
-            raise ValueError("X has missing values, and the gates need the whole state. Fill them, or cut X there.")
+            raise ValueError(
+                "X has missing values, and the gates need the whole state. Fill them, or cut X there."
+            )
         with isolated(0), torch.no_grad():
             ends = torch.from_numpy(window_ends(sequences.lengths, self.format.lag)[0])
             return open_edges(self.network, self.preparation(sequences, "X")[0], ends)
@@ -80,7 +91,9 @@ class Fitted(NamedTuple):
             constant = log_normaliser(self.network, self.preparation.preprocessor, frames, lost).mean()
         pure = forecasts.log_likelihood()[0]
         if regimes is None:
-            steps = logsumexp(pure, 1, chain.foresight(pure, chain.USUAL_RATE, np.diff(owners, prepend=-1) > 0))
+            steps = logsumexp(
+                pure, 1, chain.foresight(pure, chain.USUAL_RATE, np.diff(owners, prepend=-1) > 0)
+            )
         else:
             steps = pure[np.arange(len(pure)), regimes[owners]]
         return float(steps[complete].mean() + constant)
@@ -101,9 +114,15 @@ class Fitted(NamedTuple):
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Fitted":
-        form, latents, design = Format.from_tree(tree["format"]), tree["latents"], Design.from_tree(tree["design"])
+        form, latents, design = (
+            Format.from_tree(tree["format"]),
+            tree["latents"],
+            Design.from_tree(tree["design"]),
+        )
         preprocessor = Preprocessor.from_tree(tree["prepare"]["front"], form.frame, latents)
-        encoder = new_encoder(tree["encoder"], len(preprocessor.jitter), latents, tree["rounds"], tree["kinked"])
+        encoder = new_encoder(
+            tree["encoder"], len(preprocessor.jitter), latents, tree["rounds"], tree["kinked"]
+        )
         network = Network(encoder, len(tree["regimes"]), latents, form.lag, form.n_inputs, design)
         return cls(
             form,

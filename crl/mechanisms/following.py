@@ -35,8 +35,7 @@ class Course(NamedTuple):
 
     weights: Floats
     std: Floats
-    pure: Floats  # The probability of each pure regime. The rest is that of `drift`.
-    drift: Floats  # The smooth path.
+    pure: Floats  # The probability of each pure regime. The rest is that of a mixture.
     misfit: float = 1.0  # How many of the experts' steps were worth one.
     trusted: bool = True  # Whether the experts were taken to describe the recording.
     distance: Floats | None = None  # [time], as in `Reading`.
@@ -100,17 +99,20 @@ class _Search:
             self._in_frames(weights),
             self._in_frames(np.sqrt(variance)),
             self._in_frames(states),
-            self._in_frames(drift),
             misfit,
             self.trust == 1,
             np.mean(distances, 0) if distances else None,
         )
 
-    def _fit_drift(self, first: Floats, break_rate: float) -> tuple[Floats, Smoother, Steps, Likelihood, Floats, float]:
+    def _fit_drift(
+        self, first: Floats, break_rate: float
+    ) -> tuple[Floats, Smoother, Steps, Likelihood, Floats, float]:
         """Each round fits a Gaussian to the likelihood at the weights so far."""
         weights, width = moving_average(first, 2 * _FIRST_WIDTH + 1)[0], float(_FIRST_WIDTH)
         breaks, timescale = np.zeros(0, np.intp), None
-        for n in range(int(np.clip(_WORK / (self.recording.frames * self.regimes), _LEAST_ROUNDS, _MOST_ROUNDS))):
+        for n in range(
+            int(np.clip(_WORK / (self.recording.frames * self.regimes), _LEAST_ROUNDS, _MOST_ROUNDS))
+        ):
             likelihood, misfit = self._by_network(weights)
             by_network = likelihood.at_vertices()
             if self.readings:
@@ -127,11 +129,17 @@ class _Search:
     def _by_network(self, weights: Floats) -> tuple[Likelihood, float]:
         forecasts, seen = self.recording.forecasts, self._in_frames(weights)[self.recording.unseen :]
         discount = step_discount(forecasts, seen)
-        likelihood = Likelihood(*map(self._in_blocks, step_likelihood(forecasts, seen, discount / self.trust)))
+        likelihood = Likelihood(
+            *map(self._in_blocks, step_likelihood(forecasts, seen, discount / self.trust))
+        )
         if self.trust == 1:
-            clues = [clue.discounted(clue.persistence) for clue in self.evidence.latent_clues(forecasts, seen)]
+            clues = [
+                clue.discounted(clue.persistence) for clue in self.evidence.latent_clues(forecasts, seen)
+            ]
             likelihood.information[:] += self._in_blocks(sum(clue.information(seen) for clue in clues))
-            _add_precision(likelihood, clues, self._in_blocks(np.column_stack([c.counts.sum(0) for c in clues])))
+            _add_precision(
+                likelihood, clues, self._in_blocks(np.column_stack([c.counts.sum(0) for c in clues]))
+            )
         return likelihood, float(np.exp(np.log(discount).mean()))
 
     def _add_signatures(self, likelihood: Likelihood, weights: Floats) -> None:
@@ -142,7 +150,10 @@ class _Search:
 
     def _movement(self, drift: Floats, breaks: Steps) -> Floats:
         """[block]: the weight that changes hands nearby, other than by a jump."""
-        moves, reach = np.abs(np.diff(drift, axis=0, prepend=drift[:1])).sum(1) / 2, int(_SPANS_OF_A_MOVE * self.span)
+        moves, reach = (
+            np.abs(np.diff(drift, axis=0, prepend=drift[:1])).sum(1) / 2,
+            int(_SPANS_OF_A_MOVE * self.span),
+        )
         moves[breaks] = 0
         return reach * uniform_filter1d(moves, reach)
 

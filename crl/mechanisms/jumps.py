@@ -15,7 +15,9 @@ _FACE = 4  # The regimes that take part in a test.
 Steps = NDArray[np.intp]
 
 
-def find_jumps(likelihood: Likelihood, weights: Floats, width: float, known: Steps, least_odds: float) -> Steps:
+def find_jumps(
+    likelihood: Likelihood, weights: Floats, width: float, known: Steps, least_odds: float
+) -> Steps:
     """The first steps after the jumps.
 
     The candidates are those `known`, and where the path `weights`, which is blurred over `width` steps, is
@@ -24,7 +26,13 @@ def find_jumps(likelihood: Likelihood, weights: Floats, width: float, known: Ste
     steps, reach = len(weights), max(2, round(2 * width))
     places = np.arange(steps)
     before, after = weights[(places - reach).clip(0)], weights[(places + reach - 1).clip(max=steps - 1)]
-    peaks = find_peaks(np.abs(after - before).sum(1) / 2, _LEAST_JUMP, distance=reach)[0]
+    peaks = find_peaks(
+        np.abs(after - before).sum(1) / 2,
+        _LEAST_JUMP,
+        distance=reach,
+        prominence=_LEAST_JUMP / 2,
+        wlen=8 * reach,
+    )[0]
     if len(known):
         nearest = known[np.searchsorted((known[1:] + known[:-1]) / 2, peaks)]
         peaks = peaks[np.abs(peaks - nearest) > reach]
@@ -32,7 +40,10 @@ def find_jumps(likelihood: Likelihood, weights: Floats, width: float, known: Ste
     if not len(rough):
         return rough
     middles = np.concatenate([[0], (rough[1:] + rough[:-1]) // 2, [steps]])
-    sides = weights[np.maximum(rough - reach, middles[:-1])], weights[np.minimum(rough + reach, middles[1:]) - 1]
+    sides = (
+        weights[np.maximum(rough - reach, middles[:-1])],
+        weights[np.minimum(rough + reach, middles[1:]) - 1],
+    )
     placed = [
         _place(likelihood, max(low, step - reach), min(high, step + reach), left, right)
         for step, low, high, left, right in zip(rough, middles[:-1], middles[1:], *sides, strict=True)
@@ -48,7 +59,9 @@ def find_jumps(likelihood: Likelihood, weights: Floats, width: float, known: Ste
 
 def _place(likelihood: Likelihood, low: int, high: int, left: Floats, right: Floats) -> int:
     """The step from `low` to `high` at which a jump between the two mixtures is most likely."""
-    gains = (likelihood.information[low:high] - likelihood.precision[low:high] @ (left + right) / 2) @ (left - right)
+    gains = (likelihood.information[low:high] - likelihood.precision[low:high] @ (left + right) / 2) @ (
+        left - right
+    )
     return low + int(np.append(0, gains.cumsum()).argmax())
 
 
@@ -61,7 +74,9 @@ def _log_odds(likelihood: Likelihood, candidates: Steps, faces: Steps, size: int
         rows = steps.clip(bounds[n], bounds[n + 2] - 1)[:, None]
         information = likelihood.information[rows, face] * inside[:, None]
         precision = likelihood.precision[rows[..., None], face[:, None], face] * inside[:, None, None]
-        parts.append([part.reshape(-1, size, *part.shape[1:]).sum(1, float) for part in (information, precision)])
+        parts.append(
+            [part.reshape(-1, size, *part.shape[1:]).sum(1, float) for part in (information, precision)]
+        )
     local = Likelihood(*map(np.concatenate, zip(*parts, strict=True)))
     cells = np.arange(len(local.information))
     smooth, broken = (Cells(local, cells % length == 0) for length in (2 * _CELLS, _CELLS))

@@ -84,7 +84,9 @@ def _number(cells: NDArray[Any]) -> Labels:
     try:
         codes, distinct = pd.factorize(cells)
     except TypeError:
-        raise TypeError("regimes must hold strings or integers, for each sequence or for each frame.") from None
+        raise TypeError(
+            "regimes must hold strings or integers, for each sequence or for each frame."
+        ) from None
     # A column of integers with gaps has become one of floats.
     labels = [int(x) if isinstance(x, Real) and float(x).is_integer() else x for x in distinct.tolist()]
     present = [label for label in labels if not _is_absent(label)]
@@ -95,7 +97,9 @@ def _number(cells: NDArray[Any]) -> Labels:
             raise TypeError(f"regimes holds {label!r}. The labels must be all strings, or all integers.")
     names = sorted(set(present))
     places = {name: n for n, name in enumerate(names)}
-    return Labels(np.array(names), np.array([*(places.get(x, UNLABELLED) for x in labels), UNLABELLED])[codes])
+    return Labels(
+        np.array(names), np.array([*(places.get(x, UNLABELLED) for x in labels), UNLABELLED])[codes]
+    )
 
 
 def _from_intervals(table: pd.DataFrame, lengths: NDArray[np.intp]) -> NDArray[Any]:
@@ -111,7 +115,9 @@ def _from_intervals(table: pd.DataFrame, lengths: NDArray[np.intp]) -> NDArray[A
             raise ValueError(f"Interval {n} has {numbers}. Its sequence, start and end must count from 0.")
         sequence, start, end = map(int, numbers)
         if not (0 <= sequence < len(lengths) and 0 <= start < end <= lengths[sequence]):
-            raise ValueError(f"Interval {n}, frames {start} to {end} of sequence {sequence}, is empty or not in X.")
+            raise ValueError(
+                f"Interval {n}, frames {start} to {end} of sequence {sequence}, is empty or not in X."
+            )
         own = cells[firsts[sequence] + start : firsts[sequence] + end]
         if clash := set(own) - {None, regime}:
             raise ValueError(f"Interval {n}, of {regime!r}, overlaps one of {clash.pop()!r}. Part them.")

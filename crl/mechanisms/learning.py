@@ -45,18 +45,29 @@ def for_the_network(stretches: Stretches, lag: int) -> Sequences:
     if not (absent := np.isnan(sequences.rows)).any():
         return sequences
     if absent.all(0).any():
-        raise ValueError(f"Column {absent.all(0).argmax()} of X has no value in any labelled frame. Leave it out.")
+        raise ValueError(
+            f"Column {absent.all(0).argmax()} of X has no value in any labelled frame. Leave it out."
+        )
     ends, owners = window_ends(sequences.lengths, lag)
     complete = np.bincount(regimes[owners], _complete(absent.any(1), ends, lag))
     if (complete >= np.maximum(LEAST_WINDOWS, _LEAST_COMPLETE * np.bincount(regimes[owners]))).all():
         return sequences
     # Guessed values are drawn, since a column that stood still would seem certain to the network.
-    rows = np.concatenate([pd.DataFrame(x).interpolate(limit=2, limit_area="inside") for x in sequences.split()])
+    rows = np.concatenate(
+        [pd.DataFrame(x).interpolate(limit=2, limit_area="inside") for x in sequences.split()]
+    )
     drawn = np.random.default_rng(0).normal(np.nanmean(rows, 0), np.nanstd(rows, 0), rows.shape)
     return sequences._replace(rows=np.where(np.isnan(rows), drawn, rows))
 
 
-def train(task: Task, sequences: Sequences, regimes: NDArray[np.intp], groups: NDArray[np.intp], labels: list[Any], trainer: Trainer) -> tuple[Fitted, Diagnosis, NDArray[np.bool_]]:
+def train(
+    task: Task,
+    sequences: Sequences,
+    regimes: NDArray[np.intp],
+    groups: NDArray[np.intp],
+    labels: list[Any],
+    trainer: Trainer,
+) -> tuple[Fitted, Diagnosis, NDArray[np.bool_]]:
     """The network's part, on the device. Also marks the frames that were held out."""
     form, lag, absent = task.format, task.format.lag, np.isnan(sequences.rows).any(1)
     rows = sequences.rows[~absent] if absent.any() else sequences.rows
@@ -66,7 +77,9 @@ def train(task: Task, sequences: Sequences, regimes: NDArray[np.intp], groups: N
     sides = split(sequences.lengths, regimes, groups, lag, lambda ends: _complete(absent, ends, lag))
     seen, unseen = (windows._replace(ends=ends) for ends in sides)
     first_share = len(regimes) / (sequences.lengths - lag).sum()
-    network = Fitter(seen, unseen, first_share, task.steps, task.kind, task.design).fit(task.latents, task.restarts, trainer)
+    network = Fitter(seen, unseen, first_share, task.steps, task.kind, task.design).fit(
+        task.latents, task.restarts, trainer
+    )
 
     def survey(part: Windows) -> list[Forecasts]:
         most = int(np.clip(_SURVEY / len(labels) ** 2, _LEAST_SURVEYED, _MOST_SURVEYED))
@@ -75,7 +88,13 @@ def train(task: Task, sequences: Sequences, regimes: NDArray[np.intp], groups: N
     centroids = find_centroids([encode(network, seen.frames[ends]) for ends in seen.ends])
     trained, held_out = survey(seen), survey(unseen)
     step_sizes = find_centroids([part.log_step_size[0] for part in trained])
-    evidence = Evidence(centroids, step_sizes, None, measure_misfit(held_out), measure_bias([*trained, *held_out], len(labels)))
+    evidence = Evidence(
+        centroids,
+        step_sizes,
+        None,
+        measure_misfit(held_out),
+        measure_bias([*trained, *held_out], len(labels)),
+    )
     if preprocessor.compressor is not None:
         preprocessor.compressor.cpu()
     normal_range = NormalRange.fit([*trained, *held_out], centroids)
@@ -84,7 +103,14 @@ def train(task: Task, sequences: Sequences, regimes: NDArray[np.intp], groups: N
     return fitted, diagnosis, _held_out_frames(len(absent), seen, unseen)
 
 
-def finish(fitted: Fitted, diagnosis: Diagnosis, stretches: Stretches, groups: NDArray[np.intp], held_out: NDArray[np.bool_], labels: list[Any]) -> tuple[Fitted, Diagnosis]:
+def finish(
+    fitted: Fitted,
+    diagnosis: Diagnosis,
+    stretches: Stretches,
+    groups: NDArray[np.intp],
+    held_out: NDArray[np.bool_],
+    labels: list[Any],
+) -> tuple[Fitted, Diagnosis]:
     """The rest, on the CPU."""
     evidence, check = add_signatures(fitted, stretches, groups, held_out)
     trusted = evidence.signatures is None or evidence.misfit <= MOST_MISFIT

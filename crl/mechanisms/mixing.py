@@ -57,8 +57,12 @@ class Forecasts(NamedTuple):
 
     def log_likelihood(self) -> Floats:
         """Under each pure regime, ``[recording, time, regime]``, up to a constant."""
-        chunks = (self.during(slice(start, start + _CHUNK)) for start in range(0, self.shift.shape[1], _CHUNK))
-        return np.concatenate([part._log_likelihood(part.shift, part.log_scale) for part in chunks], 1, dtype=float)
+        chunks = (
+            self.during(slice(start, start + _CHUNK)) for start in range(0, self.shift.shape[1], _CHUNK)
+        )
+        return np.concatenate(
+            [part._log_likelihood(part.shift, part.log_scale) for part in chunks], 1, dtype=float
+        )
 
     def log_likelihood_of(self, mixtures: Floats) -> Floats:
         """The same under each of some mixtures [mixture, regime]."""
@@ -118,12 +122,16 @@ class Clue(NamedTuple):
         return np.einsum("rt,rtf->tf", self.counts, self.residuals + weights @ self.design) @ self.design.T
 
     def likelihood(self, weights: Floats) -> Likelihood:
-        return Likelihood(self.information(weights), self.counts.sum(0)[:, None, None] * (self.design @ self.design.T))
+        return Likelihood(
+            self.information(weights), self.counts.sum(0)[:, None, None] * (self.design @ self.design.T)
+        )
 
 
 def excess_noise(noise: Floats, complete: Floats) -> Floats:
     """[time]: how many times larger than Student's t the noise [recording, time, latent] is, if at all."""
-    power, seen = moving_average(np.column_stack([np.mean(noise**2, (0, 2)), complete.mean(0)]), NEIGHBOURS)[0].T
+    power, seen = moving_average(np.column_stack([np.mean(noise**2, (0, 2)), complete.mean(0)]), NEIGHBOURS)[
+        0
+    ].T
     return (power / seen.clip(1e-6) * (DEGREES_OF_FREEDOM - 2) / DEGREES_OF_FREEDOM).clip(1)
 
 
@@ -147,10 +155,15 @@ def step_likelihood(forecasts: Forecasts, weights: Floats, discount: Floats) -> 
         # A row for each shift and each log-scale, whose Fisher information is 2. Only differences count.
         design = np.concatenate([p - p[..., :1] for p in (part.shift, part.log_scale)], 2)
         gains = np.concatenate([np.sqrt(robust_weight) / scale, np.full_like(scale, 2**0.5)], 2) * counts
-        errors = np.concatenate([np.sqrt(robust_weight) * noise, (robust_weight * noise**2 - 1) / 2**0.5], 2) * counts
+        errors = (
+            np.concatenate([np.sqrt(robust_weight) * noise, (robust_weight * noise**2 - 1) / 2**0.5], 2)
+            * counts
+        )
         design *= gains[..., None].astype(kind)
         design = design.transpose(1, 0, 2, 3).reshape(len(near), -1, regimes)
-        errors = errors.transpose(1, 0, 2).reshape(len(near), -1).astype(kind) + np.einsum("tfk,tk->tf", design, near)
+        errors = errors.transpose(1, 0, 2).reshape(len(near), -1).astype(kind) + np.einsum(
+            "tfk,tk->tf", design, near
+        )
         result.information[chunk] = np.einsum("tf,tfk->tk", errors, design)
         rows = torch.from_numpy(design)
         torch.bmm(rows.mT, rows, out=torch.from_numpy(result.precision[chunk]))
@@ -167,8 +180,14 @@ def by_centroids(latents: Floats, centroids: Centroids, window: int | None = Non
     Without a `window`, a penalty on roughness smooths it.
     """
     if window is not None:
-        filled = [pd.DataFrame(own).interpolate(limit_direction="both") for own in latents] if np.isnan(latents).any() else latents
-        return by_centroid_window(np.array([own for own in filled if not np.isnan(np.asarray(own)).any()]), centroids, window)
+        filled = (
+            [pd.DataFrame(own).interpolate(limit_direction="both") for own in latents]
+            if np.isnan(latents).any()
+            else latents
+        )
+        return by_centroid_window(
+            np.array([own for own in filled if not np.isnan(np.asarray(own)).any()]), centroids, window
+        )
     weights = np.full((latents.shape[1], len(centroids.means)), 1 / len(centroids.means))
     plain = centroids.clue(latents, weights)._replace(counts=np.isfinite(latents[..., 0]) * 1.0)
     weights = Smoother(plain.likelihood(weights)).path()

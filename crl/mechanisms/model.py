@@ -31,7 +31,9 @@ class Preparation(NamedTuple):
     def __call__(self, sequences: Sequences, name: str) -> tuple[Windows, Floats]:
         """Also returns what the preprocessor loses of each frame, which is NaN if it lacks a value."""
         absent = np.isnan(sequences.rows)
-        rows = np.where(absent, self.preprocessor.units.mean, sequences.rows) if absent.any() else sequences.rows
+        rows = (
+            np.where(absent, self.preprocessor.units.mean, sequences.rows) if absent.any() else sequences.rows
+        )
         codes, reconstruction_error = self.preprocessor(rows, name)
         inputs = self.input_units.remove(sequences.inputs, "inputs")
         reconstruction_error[absent.any(1)] = np.nan
@@ -47,7 +49,11 @@ def encode(network: Network, frames: Tensor) -> Floats:
 
 
 def forecast(
-    network: Network, windows: Windows, reconstruction_error: Floats, ends: Tensor, gains: Tensor | None = None
+    network: Network,
+    windows: Windows,
+    reconstruction_error: Floats,
+    ends: Tensor,
+    gains: Tensor | None = None,
 ) -> Forecasts:
     """Shows every expert the windows that end at `ends`, which is [recording, time]."""
     parts, gains = [], network.gains() if gains is None else gains
@@ -59,7 +65,9 @@ def forecast(
             error = network.encoder.compress(windows.frames[chunk])[1]
         experts = (part.permute(2, 1, 0).contiguous() for part in prediction)
         parts.append((latents[:, 0].T, latents[:, 1].T, error, target.T, *experts, complete.float()))
-    return Forecasts(*(_as_array(torch.cat(part).unflatten(0, ends.shape)) for part in zip(*parts, strict=True)))
+    return Forecasts(
+        *(_as_array(torch.cat(part).unflatten(0, ends.shape)) for part in zip(*parts, strict=True))
+    )
 
 
 def log_normaliser(network: Network, preprocessor: Preprocessor, frames: Tensor, lost: Floats) -> Floats:
@@ -72,10 +80,15 @@ def log_normaliser(network: Network, preprocessor: Preprocessor, frames: Tensor,
     for chunk in frames.split(_CHUNK):
         latents, cost = network.encoder(chunk.T)
         terms.append(network.experts.bend(latents)[1] - cost)
-    constant = len(latents) * stats.t.logpdf(0, DEGREES_OF_FREEDOM) + np.log(preprocessor.code_units.factor[preprocessor.code_units.factor > 0]).sum()
+    constant = (
+        len(latents) * stats.t.logpdf(0, DEGREES_OF_FREEDOM)
+        + np.log(preprocessor.code_units.factor[preprocessor.code_units.factor > 0]).sum()
+    )
     if isinstance(network.encoder, Autoencoder):
         constant += (len(latents) - frames.shape[1]) * math.log(2 * math.pi) / 2
-    elif (dropped := np.count_nonzero(preprocessor.units.factor) - len(latents)) > 0 and not preprocessor.compressor:
+    elif (
+        dropped := np.count_nonzero(preprocessor.units.factor) - len(latents)
+    ) > 0 and not preprocessor.compressor:
         variance = max(lost.mean() * len(preprocessor.units.factor) / dropped, 1e-12)
         constant -= dropped * (1 + math.log(2 * math.pi * variance)) / 2
     return _as_array(torch.cat(terms).double()) + constant

@@ -68,5 +68,7 @@ def _levels(forecasts: Forecasts, centroids: Centroids, weights: Floats) -> Floa
     )
     complete = forecasts.complete[..., None]
     seen = moving_average(complete.mean(0), _WINDOW)[0]
-    sums = np.stack([moving_average(np.mean(part * complete, 0, float), _WINDOW)[0].max(1) for part in parts], 1)
+    sums = np.stack(
+        [moving_average(np.mean(part * complete, 0, float), _WINDOW)[0].max(1) for part in parts], 1
+    )
     return sums.clip(0) / np.where(seen > 0.2, seen, np.nan)

@@ -115,7 +115,9 @@ def check_jump_rate(jump_rate: Any) -> float | None:
     if isinstance(jump_rate, str) and jump_rate == "auto":
         return None
     if isinstance(jump_rate, bool) or not isinstance(jump_rate, Real) or not 0 <= float(jump_rate) < 1:
-        raise ValueError(f'jump_rate must be "auto", or the jumps a frame from 0 to below 1, got {jump_rate!r}.')
+        raise ValueError(
+            f'jump_rate must be "auto", or the jumps a frame from 0 to below 1, got {jump_rate!r}.'
+        )
     return float(jump_rate)
 
 

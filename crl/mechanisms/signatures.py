@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy.ndimage import maximum_filter1d, minimum_filter1d
+from scipy.special import softmax
 
 from crl.mechanisms import chain
 from crl.mechanisms.channels import Channels, Describer
@@ -24,6 +25,7 @@ _DYNAMICS_FLOOR = 0.02  # Of a swing's variance. Finer detail belongs to one per
 _LOCATION_SPREAD = 0.2  # The variance of a recording's offset, as a share of that of the running means.
 _NOISE_SPREAD = 0.04  # That of its log-sizes, once for each and once for all together.
 _ROUNDS, _FIRST_RATE = 3, 1e-4
+_NEAR = 2.0  # The distance up to which evidence counts in full.
 _BOUTS = 4  # A whole recording counts as this many observations against the prior of its offsets.
 
 
@@ -43,7 +45,9 @@ class Signatures(NamedTuple):
     dynamics: Scatter
 
     @classmethod
-    def fit(cls, stretches: Sequence[Floats], regimes: NDArray[np.intp], parts: int = 1) -> "Signatures | None":
+    def fit(
+        cls, stretches: Sequence[Floats], regimes: NDArray[np.intp], parts: int = 1
+    ) -> "Signatures | None":
         """From stretches [frame, column] that stay in one regime each, or None if those are too short.
 
         `parts` says into how many regimes each will yet be divided.
@@ -52,7 +56,9 @@ class Signatures(NamedTuple):
         if np.bincount(regimes, lengths >= LEAST_SPAN).min() == 0:
             return None
         channels = Channels.fit(stretches, regimes)
-        span = choose_span([[channels(x, 1) for x in _own(stretches, regimes, n)] for n in range(regimes.max() + 1)])
+        span = choose_span(
+            [[channels(x, 1) for x in _own(stretches, regimes, n)] for n in range(regimes.max() + 1)]
+        )
         width, frames = channels(stretches[0][:1], 1).shape[1], np.bincount(regimes, lengths).min() / parts
         lags = int(np.clip(min(frames / (_FRAMES_A_FEATURE * width) - 1, span / 4), 1, _MOST_LAGS))
         return cls._fit_with(Describer(channels, span, lags), stretches, regimes)
@@ -62,7 +68,9 @@ class Signatures(NamedTuple):
         return self._fit_with(self.describer, stretches, regimes)
 
     @classmethod
-    def _fit_with(cls, describer: Describer, stretches: Sequence[Floats], regimes: NDArray[np.intp]) -> "Signatures":
+    def _fit_with(
+        cls, describer: Describer, stretches: Sequence[Floats], regimes: NDArray[np.intp]
+    ) -> "Signatures":
         own = [_own(stretches, regimes, regime) for regime in range(regimes.max() + 1)]
         location, noise, dynamics = zip(*(describer.sample(each, _MOST_SAMPLES) for each in own), strict=True)
         spread = pd.DataFrame(np.concatenate(location)).var().fillna(1).to_numpy()
@@ -85,11 +93,12 @@ class Signatures(NamedTuple):
             dynamics=self.dynamics.among(regimes),
         )
 
-    def read(self, rows: Floats, block: int) -> Reading:
+    def read(self, rows: Floats, block: int, tempered: bool = True) -> Reading:
         """Of one recording [frame, column], with offsets that are estimated along with the regimes.
 
-        The dynamics have no offset, so one start uses them alone. Another uses everything, as if there were
-        no offset, and so keeps a posture that differs only in where it lies. The more likely outcome is kept.
+        The dynamics have no offset, so two starts use them alone, one of them faintly. The third uses
+        everything, as if there were no offset, and so keeps a posture that differs only in where it lies. The
+        most likely outcome is kept. Evidence that is `tempered` no longer compares different signatures.
         """
         features = self.describer(rows)
         dynamics = chain.block_sums(self.dynamics.log_likelihood(features.dynamics), block)
@@ -106,13 +115,20 @@ class Signatures(NamedTuple):
 
         every = max(1, self.span // (2 * block))  # Offsets need no finer steps.
         coarse, outcomes = chain.block_sums(dynamics, every), []
-        for evidence in (coarse, coarse + evidence_of([trait.widened for trait in traits], every)):
+        rate, plain = _FIRST_RATE * block * every, evidence_of([trait.widened for trait in traits], every)
+        for weights in (
+            softmax(coarse / TRUST[2], 1),
+            chain.posterior(coarse, rate),
+            chain.posterior(coarse + plain, rate),
+        ):
             for _ in range(_ROUNDS):
-                spans = every * share * chain.posterior(evidence, _FIRST_RATE * block * every)
+                spans = every * share * weights
                 pulls = [t.pull(t.tally(part[::every], spans)) for t, part in zip(traits, parts, strict=True)]
-                evidence = coarse + evidence_of([pull.scatter for pull in pulls], every)
+                weights = chain.posterior(coarse + evidence_of([pull.scatter for pull in pulls], every), rate)
             whole = [pull._replace(share=1.0) for pull in pulls]
-            fit = np.sum(spans * (coarse + evidence_of([pull.scatter for pull in whole], every))) / spans.sum()
+            fit = (
+                np.sum(spans * (coarse + evidence_of([pull.scatter for pull in whole], every))) / spans.sum()
+            )
             outcomes.append((_BOUTS * fit / (every * share) + sum(pull.log_prior for pull in whole), pulls))
         pulls = max(outcomes, key=lambda outcome: outcome[0])[1]
         location, noise = (part - pull.mean for part, pull in zip(parts, pulls, strict=True))
@@ -120,7 +136,14 @@ class Signatures(NamedTuple):
         more = self.location.widened.distances(location)
         distance = (squares + more[0]).min(1) / (counts + more[1])[:, 0].clip(1)
         distance = minimum_filter1d(distance, self.span // block | 1)
-        return Reading(dynamics + evidence_of([pull.scatter for pull in pulls]), location, noise, distance)
+        # Far from every regime, the tails of the densities say little about which is nearest.
+        evidence = dynamics + evidence_of([pull.scatter for pull in pulls])
+        return Reading(
+            evidence / (distance[:, None] / _NEAR).clip(1) if tempered else evidence,
+            location,
+            noise,
+            distance,
+        )
 
     def to_tree(self) -> Tree:
         return {

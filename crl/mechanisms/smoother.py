@@ -49,10 +49,13 @@ class Likelihood(NamedTuple):
         """Over the steps from each edge to the next."""
         steps = np.arange(edges[0], edges[-1])
         cells = csr_array(
-            (np.ones(len(steps), self.precision.dtype), steps, edges - edges[0]), (len(edges) - 1, len(self.precision))
+            (np.ones(len(steps), self.precision.dtype), steps, edges - edges[0]),
+            (len(edges) - 1, len(self.precision)),
         )
         precision = (cells @ self.precision.reshape(len(self.precision), -1)).astype(np.float64)
-        return Likelihood(cells @ self.information.astype(np.float64), precision.reshape(-1, *self.precision.shape[1:]))
+        return Likelihood(
+            cells @ self.information.astype(np.float64), precision.reshape(-1, *self.precision.shape[1:])
+        )
 
 
 class Cells:
@@ -62,7 +65,9 @@ class Cells:
         count, regimes = likelihood.information.shape
         self.basis, self.starts = helmert(regimes).T, starts
         self.information = (likelihood.information - likelihood.precision.mean(2)) @ self.basis
-        self.precision = self.basis.T @ (likelihood.precision.reshape(-1, regimes) @ self.basis).reshape(count, regimes, -1)
+        self.precision = self.basis.T @ (likelihood.precision.reshape(-1, regimes) @ self.basis).reshape(
+            count, regimes, -1
+        )
         rounding = _ROUNDING * likelihood.precision.trace(0, 1, 2) / regimes
         self.precision += rounding[:, None, None] * np.eye(regimes - 1)
 
@@ -81,7 +86,9 @@ class Smoother:
     Unless it is given, the prior's timescale is the one under which the data is most likely.
     """
 
-    def __init__(self, likelihood: Likelihood, breaks: Iterable[int] = (), timescale: float | None = None) -> None:
+    def __init__(
+        self, likelihood: Likelihood, breaks: Iterable[int] = (), timescale: float | None = None
+    ) -> None:
         self._steps, regimes = likelihood.information.shape
         self._borders = np.unique([0, *breaks, self._steps]).astype(np.intp)
         diagonal = likelihood.precision.trace(0, 1, 2) - likelihood.precision.sum((1, 2)) / regimes
@@ -152,7 +159,10 @@ class Smoother:
         if len(values) == self._steps:
             return values
         middles, steps = (self._edges[:-1] + self._edges[1:] - 1) / 2, np.arange(self._steps)
-        pieces, firsts = np.searchsorted(self._borders, steps, "right") - 1, np.flatnonzero(self._cells.starts)
+        pieces, firsts = (
+            np.searchsorted(self._borders, steps, "right") - 1,
+            np.flatnonzero(self._cells.starts),
+        )
         first, last = firsts[pieces], np.append(firsts[1:], len(values))[pieces] - 1
         places = np.interp(steps, middles, np.arange(len(values))).clip(first, last)
         before = places.astype(np.intp)

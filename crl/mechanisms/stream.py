@@ -25,13 +25,19 @@ class Stream:
         How many frames it has taken.
     """
 
-    def __init__(self, fitted: Fitted, labels: list[Any], active: Sequence[int], jump_rate: float | None) -> None:
+    def __init__(
+        self, fitted: Fitted, labels: list[Any], active: Sequence[int], jump_rate: float | None
+    ) -> None:
         self.regimes, self.n_frames = [labels[n] for n in active], 0
-        self._fitted, self._active, self._gains = fitted, list(active), fitted.gains()
+        self._fitted, self._active = fitted.precise(), list(active)
+        self._gains = self._fitted.gains()
         self._filter = Filter(fitted.evidence.among(active), 1, jump_rate)
         # Missing frames stand in for those before the first.
         form = fitted.format
-        self._rows, self._inputs = np.full((form.lag, np.prod(form.frame)), np.nan), np.zeros((1, form.n_inputs))
+        self._rows, self._inputs = (
+            np.full((form.lag, np.prod(form.frame)), np.nan),
+            np.zeros((1, form.n_inputs)),
+        )
 
     def update(self, x: Any, inputs: Any = None, return_std: bool = False) -> Any:
         """Returns the weights ``[regime]`` of one frame, or ``[time, regime]`` of several.
@@ -49,11 +55,17 @@ class Stream:
         rows, single = form.read_arrivals(x)
         drives = np.concatenate([self._inputs, self._read_inputs(inputs, len(rows))])
         known = np.concatenate([self._rows, rows])
-        sequences = Sequences(known, np.pad(drives[:-1], ((form.lag, 0), (0, 0)), "edge"), np.array([len(known)]))
+        sequences = Sequences(
+            known, np.pad(drives[:-1], ((form.lag, 0), (0, 0)), "edge"), np.array([len(known)])
+        )
         forecasts = self._fitted.forecast(sequences, 1, self._gains).among(self._active)
         unseen = min(max(form.lag - self.n_frames, 0), len(rows))
         course = self._filter.update(Recording(forecasts.during(slice(unseen, None)), rows[None], unseen))
-        self._rows, self._inputs, self.n_frames = known[-form.lag :].copy(), drives[-1:], self.n_frames + len(rows)
+        self._rows, self._inputs, self.n_frames = (
+            known[-form.lag :].copy(),
+            drives[-1:],
+            self.n_frames + len(rows),
+        )
         weights, std = (part[0] if single else part for part in (course.weights, course.std))
         return (weights, std) if return_std else weights
 

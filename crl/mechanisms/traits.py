@@ -43,7 +43,9 @@ class Trait(NamedTuple):
         """Within a single regime, an offset would explain a posture away. So it counts less the more one leads."""
         seen = tally.known / (tally.weights[:, None] + _TINY)
         counts = tally.spans / (tally.spans + _HALF_BOUT)
-        precisions = np.linalg.inv(self.scatter.covariances) * counts[:, None, None] * seen[:, None] * seen[..., None]
+        precisions = (
+            np.linalg.inv(self.scatter.covariances) * counts[:, None, None] * seen[:, None] * seen[..., None]
+        )
         residuals = tally.sums / (tally.known + _TINY) - self.scatter.means
         share = min(1.0, 2 - 2 * tally.spans.max() / (tally.spans.sum() + _TINY))
         return Offset(self, np.einsum("kij,kj->i", precisions, residuals), precisions.sum(0), share)

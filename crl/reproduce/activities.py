@@ -17,8 +17,15 @@ from crl.reproduce.mechanisms import means
 from crl.reproduce.runner import Experiment, Figures
 from crl.validation import Floats
 
-_FILE, _SHA256 = "seglearn/data/watch_dataset.npy", "eb122f23cdf06ef6bd6c6c5312958ec5cf9d038e2e6d457b8081662c75a42537"
-_EXERCISES, _CHANNELS, _TRAINED = 7, 6, 5  # The first five people are for training, and the others for the test.
+_FILE, _SHA256 = (
+    "seglearn/data/watch_dataset.npy",
+    "eb122f23cdf06ef6bd6c6c5312958ec5cf9d038e2e6d457b8081662c75a42537",
+)
+_EXERCISES, _CHANNELS, _TRAINED = (
+    7,
+    6,
+    5,
+)  # The first five people are for training, and the others for the test.
 
 Person = tuple[Floats, NDArray[np.intp]]  # One recording, and the exercise of each frame.
 
@@ -30,7 +37,9 @@ def fit_activities(people: int, seed: int, data: Path) -> Figures:
     model = MechanismMoE(_CHANNELS, seed=seed).fit(X, labels)
     stretches = cut(Format.read_first(X, None, 1)[1], np.concatenate(labels), 1)
     assert model._fitted.evidence.signatures is not None
-    baselines = Classifiers(model._fitted.evidence.signatures.describer, stretches.sequences.split(), stretches.regimes)
+    baselines = Classifiers(
+        model._fitted.evidence.signatures.describer, stretches.sequences.split(), stretches.regimes
+    )
     rows, confusion = [], np.zeros((_EXERCISES, _EXERCISES))
     for x, truth in everyone[_TRAINED:]:
         found = {
@@ -60,11 +69,15 @@ def _read(data: Path) -> list[Person]:
     """Each person's sets with the right arm, cut in halves and joined in a fixed, shuffled order."""
     content = (data / _FILE).read_bytes()
     if hashlib.sha256(content).hexdigest() != _SHA256:  # It is a pickle, and another one could run any code.
-        raise ValueError(f"{data / _FILE} is not the file of seglearn 1.2.5. Unpack that release's wheel there.")
+        raise ValueError(
+            f"{data / _FILE} is not the file of seglearn 1.2.5. Unpack that release's wheel there."
+        )
     table, rng, people = np.load(io.BytesIO(content), allow_pickle=True).item(), np.random.default_rng(0), []
     for subject in np.unique(table["subject"]):
         own = np.flatnonzero((table["subject"] == subject) & (table["side"] == 1))
-        halves = [(half, table["y"][n]) for n in own for half in np.array_split(np.array(table["X"][n], float), 2)]
+        halves = [
+            (half, table["y"][n]) for n in own for half in np.array_split(np.array(table["X"][n], float), 2)
+        ]
         parts, exercises = zip(*(halves[n] for n in rng.permutation(len(halves))), strict=True)
         people.append((np.concatenate(parts), np.repeat(exercises, list(map(len, parts))).astype(np.intp)))
     return people

@@ -1,6 +1,17 @@
 """Every experiment, by the name that `crl reproduce` takes."""
 
-from crl.reproduce import activities, baselines, contacts, curves, gait, mechanisms, paper, parameters, poster, vehicles
+from crl.reproduce import (
+    activities,
+    baselines,
+    contacts,
+    curves,
+    gait,
+    mechanisms,
+    paper,
+    parameters,
+    poster,
+    vehicles,
+)
 
 EXPERIMENTS = (
     parameters.EXPERIMENTS

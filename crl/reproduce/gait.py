@@ -75,9 +75,16 @@ def fit_without(performer: int, seed: int, data: Path) -> Figures:
     changing = [trial for name, trial in named if name.startswith(f"{performer}_")]
     runs = [trial.values for trial in trials if (trial.performer, trial.regime) == (performer, "run")]
     figures: Figures = {}
-    for prefix, mixing in (("", partial(model.mixing, active=_ACTIVE)), ("components, ", partial(baseline.mixing, active=_ACTIVE, window=31))):
+    for prefix, mixing in (
+        ("", partial(model.mixing, active=_ACTIVE)),
+        ("components, ", partial(baseline.mixing, active=_ACTIVE, window=31)),
+    ):
         scores = [correlation_matrix(speed, mixing(x))[0, 1] for x, speed in changing]
-        own = {"speed": np.median(scores), "worst speed": min(scores), "run": np.mean([mixing(x)[:, 1].mean() for x in runs])}
+        own = {
+            "speed": np.median(scores),
+            "worst speed": min(scores),
+            "run": np.mean([mixing(x)[:, 1].mean() for x in runs]),
+        }
         figures |= {prefix + name: value for name, value in own.items()}
     return figures
 

@@ -41,7 +41,10 @@ def fit_jumps(seed: int) -> Figures:
         moves = np.abs(np.diff(found, axis=0, prepend=found[:1])).sum(1)
         errors = [abs(moves[jump - _REACH : jump + _REACH].argmax() - _REACH) for jump in jumps]
         # The live weights have followed once they are nearer to the new ones than to the old.
-        nearer = [(live[jump:] - (path[jump] + path[jump - 1]) / 2) @ (path[jump] - path[jump - 1]) > 0 for jump in jumps]
+        nearer = [
+            (live[jump:] - (path[jump] + path[jump - 1]) / 2) @ (path[jump] - path[jump - 1]) > 0
+            for jump in jumps
+        ]
         rows.append(
             {
                 "experts": metrics.mixing_correlation(path, found),

@@ -12,3 +12,4 @@ class Answer(NamedTuple):
     table: pd.DataFrame
     page: Page  # The answer, how far to trust it, and the plots.
     summary: list[str]  # For the terminal.
+    more: tuple[tuple[str, pd.DataFrame], ...] = ()  # Further tables, with their files.

@@ -10,26 +10,27 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.distributed as dist
 
 from crl import models
 from crl.io import Dataset
-from crl.io.files import find_files
-from crl.io.notes import Notes
+from crl.io.annotations import read_intervals
 from crl.io.plan import Layout
 from crl.io.reading import read_dataset as read
 from crl.io.views import read_views
 from crl.mechanisms.estimator import MechanismMoE
+from crl.mechanisms.sequences import check_jump_rate
 from crl.parameters.estimator import ParameterVAE
-from crl.runs import folder, mixing, parameters, resuming, settings
+from crl.runs import folder, lessons, mixing, parameters, resuming, settings
 from crl.runs.answer import Answer
 from crl.runs.page import REPEAT
 from crl.runs.tables import write_table
 from crl.storage import archive
 from crl.training import check_device
 
-_MOST_VARIABLES, _MOST_PARAMETERS, _MOST_REGIMES, _USUAL_LATENTS = 256, 64, 64, 8
+_MOST_VARIABLES, _MOST_PARAMETERS, _USUAL_LATENTS = 256, 64, 8
 
 
 class Request(NamedTuple):
@@ -77,57 +78,74 @@ def find_parameters(request: Request, files: list[str], model: ParameterVAE) -> 
 
 
 def find_mixing(
-    request: Request, regimes: list[tuple[str, str]], on: list[str], active: list[str], model: MechanismMoE
+    request: Request,
+    lesson: lessons.Lesson,
+    on: list[str],
+    active: list[str],
+    model: MechanismMoE,
+    manner: mixing.Manner,
 ) -> bool:
-    """`regimes` are pairs of a name and a source. With `n_latents` at 0, that is chosen here."""
-    with _started(request, model, folder.MIXING) as run:
-        names, labels = _label_files(regimes)
+    """With `n_latents` at 0, that is chosen here. Without `on`, the recordings to learn from are followed."""
+    with _started(request, model, folder.MIXING, folder.SEGMENTS) as run:
+        check_jump_rate(manner.jump_rate)
+        names, files = lessons.label_files(lesson.regimes) if lesson.regimes else ([], {})
+        intervals = lesson.intervals and read_intervals(lesson.intervals)
+        steady = read(lesson.sources, request.layout, least=model.lag + 2, label=lesson.label, keep_gaps=True)
+        steady = replace(steady, plan=replace(steady.plan, layout=replace(steady.plan.layout, objects=())))
+        run.say(f"To learn from:\n{steady}")
+        drifting = read(on, request.layout, steady.plan, model.lag + 2, keep_gaps=True) if on else steady
+        if on:
+            run.say(f"\nTo follow:\n{drifting}")
+        regime_of: Any = None
+        if lesson.regimes:
+            regime_of = lessons.by_file(steady, names, files)
+        elif lesson.n_regimes:
+            names = list(map(str, range(lesson.n_regimes)))
+        else:
+            names, regime_of = lessons.by_frame(steady, intervals, lesson.unlabelled)
         if unknown := [name for name in active if name not in names]:
             raise ValueError(f"--active names {unknown[0]!r}, but the regimes are {', '.join(names)}.")
         if len(active := list(dict.fromkeys(active)) or names) < 2:
             raise ValueError("--active needs two regimes or more. Give it once for each.")
-        layout = request.layout
-        steady = read([source for _, source in regimes], layout, least=model.lag + 2)
-        steady = replace(steady, plan=replace(steady.plan, layout=replace(steady.plan.layout, objects=())))
-        run.say(f"To learn from:\n{steady}")
-        drifting = read(on, layout, steady.plan, model.lag + 2)
-        run.say(f"\nTo follow:\n{drifting}")
-        owners = {name: labels[path.resolve()] for name, path in steady._files.items() if path}
-        if empty := [name for name in names if name not in owners.values()]:
-            raise ValueError(f"No usable recording is left of the regime {empty[0]!r}. See the notes above.")
-        model.n_latents = model.n_latents or _count_latents(steady)
-        regime_of, both = [owners[name] for name in steady.groups], [steady, drifting]
-        problem = resuming.fingerprint(model, both, regime_of, active)
+        model.n_latents, both = model.n_latents or _count_latents(steady), [steady, drifting]
+        problem = resuming.fingerprint(model, both, regime_of, active, manner)
         wanted = settings.Settings(request.command, steady.plan, active, problem)
         if (converged := run.prepare(wanted, both)) is not None:
             return converged
         run.fit(model, steady, steady.X, regime_of, steady.inputs, steady.groups)
         if run.leads:
             described = {"The recordings that were followed": drifting, "The regimes' recordings": steady}
-            _write(request, mixing.answer(model, drifting, active), described, model, wanted)
+            answer = mixing.answer(model, drifting, active, manner)
+            _write(request, answer, described if on else {"The data": steady}, model, wanted)
         return model._diagnosis.stop_reason is None
 
 
-def apply(request: Request, run: Path, files: list[str]) -> None:
+def apply(request: Request, run: Path, files: list[str], manner: mixing.Manner) -> None:
     """The report omits the run's own command, which names the recordings of other people."""
     (saved, model), output = folder.Folder(run).open(), folder.Folder(request.output)
     finds_parameters = isinstance(model, ParameterVAE)
+    if (check_jump_rate(manner.jump_rate) is not None or manner.causal) and finds_parameters:
+        raise ValueError("--causal and --jump-rate serve only a run of `crl mixing`. Leave them out.")
     with output.locked():
-        table = folder.PARAMETERS if finds_parameters else folder.MIXING
-        output.claim([table, folder.REPORT], False, request.overwrite)
-        data = read(files, request.layout, saved.plan, (model.lag_ if finds_parameters else model.lag) + 2)
+        tables = [folder.PARAMETERS] if finds_parameters else [folder.MIXING, folder.SEGMENTS]
+        output.claim([*tables, folder.REPORT], False, request.overwrite)
+        least = (model.lag_ if finds_parameters else model.lag) + 2
+        keep_gaps = not finds_parameters and model._fitted.evidence.signatures is not None
+        data = read(files, request.layout, saved.plan, least, keep_gaps=keep_gaps)
         request.say(str(data))
         output.spare(data._files.values())
         answer = (
-            parameters.answer(model, data) if finds_parameters else mixing.answer(model, data, saved.active)
+            parameters.answer(model, data)
+            if finds_parameters
+            else mixing.answer(model, data, saved.active, manner)
         )
         _write(request, answer, {"The data": data}, model)
 
 
 class _Run:
-    def __init__(self, request: Request, table: str) -> None:
+    def __init__(self, request: Request, tables: tuple[str, ...]) -> None:
         self.request, self.folder = request, folder.Folder(request.output)
-        self.files = [table, folder.REPORT, folder.MODEL, folder.SETTINGS]
+        self.files = [*tables, folder.REPORT, folder.MODEL, folder.SETTINGS]
         self.leads = not dist.is_initialized() or dist.get_rank() == 0  # The first rank speaks and writes.
         self.finished = False  # Whether --resume found a finished run. The first rank knows.
 
@@ -182,7 +200,7 @@ class _Run:
 
 
 @contextmanager
-def _started(request: Request, model: Any, table: str) -> Iterator[_Run]:
+def _started(request: Request, model: Any, *tables: str) -> Iterator[_Run]:
     """Joins the other processes under torchrun, and holds the folder from before the reading to the end."""
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
     if several and model.device == "cuda":
@@ -193,26 +211,14 @@ def _started(request: Request, model: Any, table: str) -> Iterator[_Run]:
         if several:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             stack.callback(dist.destroy_process_group)
-        run = _Run(request, table)
+        run = _Run(request, tables)
         run.claim(stack)
         yield run
 
 
-def _label_files(regimes: list[tuple[str, str]]) -> tuple[list[str], dict[Path, str]]:
-    names, labels = list(dict.fromkeys(name for name, _ in regimes)), dict[Path, str]()
-    if not 2 <= len(names) <= _MOST_REGIMES:
-        raise ValueError(f"A mixture needs 2 to {_MOST_REGIMES} regimes. Give --regime NAME=FILES for each.")
-    if len(set(header := mixing.header(names))) < len(header):
-        raise ValueError(f"The table's columns would be {', '.join(header)}. Rename the regime that clashes.")
-    for name, source in regimes:
-        for file in find_files([source], Notes()):
-            if labels.setdefault(file.path.resolve(), name) != name:
-                raise ValueError(f"{file.path} is in two regimes. Each file must stay in one throughout.")
-    return names, labels
-
-
 def _count_latents(data: Dataset) -> int:
     rows = np.concatenate([x[:: 1 + len(x) // 1000] for x in data.X[:: 1 + len(data.X) // 100]])
+    rows = pd.DataFrame(rows).ffill().bfill().fillna(0).to_numpy()
     spread = rows.std(0)
     singular = np.linalg.svd((rows - rows.mean(0)) / np.where(spread > 0, spread, 1), compute_uv=False)
     return max(1, min(_USUAL_LATENTS, int(np.sum(singular > 1e-4 * singular[0]))))
@@ -235,12 +241,13 @@ def _write(
     shown = {
         name: value
         for name, value in chosen.items()
-        if name != "verbose" and value != () and value is not False
+        if name != "verbose" and value is not None and value != () and value is not False
     }
     page.paragraph(", ".join(f"{name} {value}" for name, value in shown.items()) + ".")
     page.paragraph(f"sparse-attn {_version()}, torch {torch.__version__}, {torch.get_num_threads()} threads.")
     with files.writing() as draft:
-        write_table(draft(output / answer.file), answer.table)
+        for name, table in ((answer.file, answer.table), *answer.more):
+            write_table(draft(output / name), table)
         page.write(draft(output / folder.REPORT))
         if fitted is not None:
             (saved := draft(output / folder.MODEL)).write_bytes(archive.serialise(*models.take_apart(model)))

@@ -15,11 +15,12 @@ from crl.storage.atomic import real
 from crl.storage.locking import locked
 
 SETTINGS, CHECKPOINT, REPORT, MODEL = "run.json", "checkpoint.safetensors", "report.html", archive.MODEL_FILE
-PARAMETERS, MIXING = "parameters.csv", "mixing.csv"
-_RESULTS = (PARAMETERS, MIXING, REPORT, MODEL, SETTINGS)
+PARAMETERS, MIXING, SEGMENTS = "parameters.csv", "mixing.csv", "segments.csv"
+_RESULTS = (PARAMETERS, MIXING, SEGMENTS, REPORT, MODEL, SETTINGS)
 _HEADERS = {
     PARAMETERS: rb"recording(,parameter_\d+(_std)?)+(,misfit,outside(,.+)?)?",
     MIXING: rb"recording,frame,time,.+_std,outside",
+    SEGMENTS: rb"recording,start,end,regime,confidence,from,to,start_frame,end_frame,outside",
 }
 
 

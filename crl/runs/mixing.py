@@ -1,40 +1,50 @@
-"""A fitted MechanismMoE's table and report."""
+"""A fitted MechanismMoE's tables and report."""
 
-import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from crl import plots
 from crl.io import Dataset
+from crl.io.notes import Kind
 from crl.io.sampling import Piece
+from crl.mechanisms import segments
 from crl.mechanisms.estimator import MechanismMoE
+from crl.runs import mixing_plots
 from crl.runs.answer import Answer
-from crl.runs.figures import Picture, new_figure, short, to_picture
-from crl.runs.folder import MIXING
+from crl.runs.folder import MIXING, SEGMENTS
 from crl.runs.page import Page
 
-_DESCRIBED, _DRAWN, _MOST_CHANGES = 30, 12, 5
+_DESCRIBED, _DRAWN, _MOST_CHANGES, _LISTED_SEGMENTS = 30, 12, 5, 40
 _LEADING = 0.6  # A regime takes the lead at this weight, so that a wobble about a half is no change.
 _MUCH_OUTSIDE = 0.2
-_MOST_LATENTS_DRAWN, _MOST_REGIMES_DRAWN = 12, 8  # Larger graphs cannot be read on a page.
+
+
+class Manner(NamedTuple):
+    """The arguments of `MechanismMoE.mixing` that a command can set."""
+
+    causal: bool = False
+    jump_rate: float | str = "auto"
 
 
 def header(regimes: list[str]) -> list[str]:
     return ["recording", "frame", "time", *regimes, *(f"{name}_std" for name in regimes), "outside"]
 
 
-def answer(model: MechanismMoE, data: Dataset, regimes: list[str]) -> Answer:
-    table = pd.concat([_follow(model, piece, len(data.columns), regimes) for piece in data._pieces])
+def answer(model: MechanismMoE, data: Dataset, regimes: list[str], manner: Manner) -> Answer:
+    followed = [_follow(model, piece, len(data.columns), regimes, manner) for piece in data._pieces]
+    table, stretches = (pd.concat(parts) for parts in zip(*followed, strict=True))
     unit = "s" if data.rate else "rows"
     recordings = list(table.groupby("recording", sort=False))
     findings = [f"{name}: {_describe_path(rows, regimes, unit)}" for name, rows in recordings[:_DESCRIBED]]
-    doubts = model._diagnosis.warnings
+    doubts, check = model._diagnosis.warnings, model._diagnosis.check
     if (outside := table["outside"].mean()) > _MUCH_OUTSIDE:
         doubts.append(
             f"{outside:.0%} of the frames are unlike any mixture of the regimes that were recorded."
         )
+    if data.plan.counts.get(Kind.ABSENT_COLUMNS, 0) > _MUCH_OUTSIDE * len(table):
+        doubts.append("Some columns are missing for long, so the weights rest on the others. See the notes.")
     headline = (
         " ".join(doubts) or "The regimes can be told apart, and most frames resemble a mixture of them."
     )
@@ -45,27 +55,89 @@ def answer(model: MechanismMoE, data: Dataset, regimes: list[str]) -> Answer:
         trusted=not doubts,
         findings=findings,
         table_file=MIXING,
-        paths=[(name, _draw_path(rows, regimes, unit)) for name, rows in recordings[:_DRAWN]],
+        segments_file=SEGMENTS,
+        paths=[
+            (name, mixing_plots.path(rows, regimes, unit, data, name)) for name, rows in recordings[:_DRAWN]
+        ],
+        segments=stretches.head(_LISTED_SEGMENTS).to_dict("records"),
+        n_segments=len(stretches),
+        unit=unit,
+        causal=manner.causal,
         diagnosis=model._diagnosis,
+        regimes=model.regimes_.tolist(),
+        discovered=model.n_regimes is not None,
         held_out_loss=_held_out_loss(model),
-        graphs=_draw_graphs(model),
+        graphs=mixing_plots.graphs(model),
+        edges=_named_edges(model),
     )
-    return Answer(MIXING, table, page, [headline, *findings])
+    checked = [check.describe()] if check else []
+    return Answer(MIXING, table, page, [headline, *checked, *findings], ((SEGMENTS, stretches),))
 
 
-def _follow(model: MechanismMoE, piece: Piece, columns: int, regimes: list[str]) -> pd.DataFrame:
-    """A row for each of the input's rows, whatever the model's rate."""
-    x, inputs = (
-        piece.values[:, :columns],
-        piece.values[:, columns:] if piece.values.shape[1] > columns else None,
+def _follow(
+    model: MechanismMoE, piece: Piece, columns: int, regimes: list[str], manner: Manner
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A row for each of the input's rows, whatever the model's rate, and one for each segment."""
+    inputs = piece.values[:, columns:] if piece.values.shape[1] > columns else None
+    recording, known = (
+        model._fitted.read_path(piece.values[:, :columns], inputs, manner.causal)[0],
+        list(map(str, model.regimes_)),
     )
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The report says the same.
-        outside = model.diagnose(x, inputs).outside
-    assert outside is not None
-    parts = np.column_stack([*model.mixing(x, inputs, regimes, return_std=True), outside])
-    *numbers, flags = (np.interp(piece.frame_times, piece.times, part).round(8) + 0.0 for part in parts.T)
+    chosen = [known.index(name) for name in regimes]
+    # Following all regimes once serves both the weights and the frames that are outside.
+    order = sorted(chosen)
+    course = model._follow(recording, order, *manner)
+    outside = model._outside(
+        recording, order, course if len(order) == len(known) and manner == Manner() else None
+    )
+    places = [order.index(n) for n in chosen]
+    parts = np.column_stack([course.weights[:, places], course.std[:, places], outside])
+    if manner.causal:  # A row gets the last frame that was complete by then.
+        ready = piece.times + (piece.times[0] - piece.frame_times[0])
+        latest = np.searchsorted(ready, piece.frame_times + 1e-3 / piece.rate) - 1
+        blank = np.concatenate([np.full(len(chosen), 1 / len(chosen)), np.full(len(chosen), 0.5), [0]])
+        *numbers, flags = np.vstack([parts, blank])[latest].T.round(8) + 0.0
+    else:
+        *numbers, flags = (np.interp(piece.frame_times, piece.times, part).round(8) + 0.0 for part in parts.T)
     cells = [piece.recording, piece.frames, piece.frame_times.round(9), *numbers, flags >= 0.5]
-    return pd.DataFrame(dict(zip(header(regimes), cells, strict=True)))
+    found = segments.tabulate(course, [known[n] for n in order])
+    return pd.DataFrame(dict(zip(header(regimes), cells, strict=True))), _in_rows(found, piece, outside)
+
+
+def _in_rows(found: pd.DataFrame, piece: Piece, outside: np.ndarray) -> pd.DataFrame:
+    """From the model's frames to the input's times and rows. A segment ends where the next one starts."""
+    starts = np.searchsorted(piece.frame_times, piece.times[found["start"]] - 0.499 / piece.rate).clip(
+        max=len(piece.frames) - 1
+    )
+    starts[0] = 0
+    times = np.append(
+        piece.frame_times[starts], piece.frame_times[-1] + np.median(np.diff(piece.frame_times))
+    ).round(9)
+    frames = np.append(piece.frames[starts], piece.frames[-1] + np.sign(piece.frames[-1] - piece.frames[0]))
+    shares = np.add.reduceat(outside * 1.0, found["start"]) / (found["end"] - found["start"])
+    found = found.assign(start=times[:-1], end=times[1:], confidence=found["confidence"].round(4))
+    found.insert(0, "recording", piece.recording)
+    return found.assign(start_frame=frames[:-1], end_frame=frames[1:], outside=shares > 0.5).fillna(
+        {"from": "", "to": ""}
+    )
+
+
+def _named_edges(model: MechanismMoE) -> list[tuple[str, list[str]]]:
+    """For each regime, what each column depends on besides its own past."""
+    if (names := model.latent_names_) is None:
+        return []
+    graphs = (model.graphs() > 0.5).reshape(len(model.regimes_), len(names), -1, len(names)).any(2)
+    return [
+        (
+            str(regime),
+            [
+                f"{target} depends on {', '.join(np.array(names)[row])}"
+                for target, row in zip(names, graph, strict=True)
+                if row.any()
+            ],
+        )
+        for regime, graph in zip(model.regimes_, graphs & ~np.eye(len(names), dtype=bool), strict=True)
+    ]
 
 
 def _describe_path(rows: pd.DataFrame, regimes: list[str], unit: str) -> str:
@@ -94,27 +166,6 @@ def _changes(weights: np.ndarray, times: np.ndarray) -> Iterator[tuple[int, floa
         if top[row] != leader:
             leader = int(top[row])
             yield leader, times[since[row]]
-
-
-def _draw_path(rows: pd.DataFrame, regimes: list[str], unit: str) -> Picture:
-    figure, labels = new_figure(9, 2.6), list(map(short, regimes))
-    widths = [2, 1] if len(regimes) > 2 else [1]
-    axes = figure.subplots(1, len(widths), width_ratios=widths, squeeze=False)[0]
-    weights, spreads = (rows[[regime + end for regime in regimes]].to_numpy() for end in ("", "_std"))
-    plots.plot_mixing(weights, spreads, labels, rows["outside"], axes[0], times=rows["time"])
-    axes[0].set(xlabel=f"time ({unit})")
-    if len(regimes) > 2:
-        plots.plot_simplex(weights, labels, axes[1])
-    return to_picture(figure)
-
-
-def _draw_graphs(model: MechanismMoE) -> Picture | None:
-    count, latents, sources = model.graphs().shape
-    if latents > _MOST_LATENTS_DRAWN or count > _MOST_REGIMES_DRAWN:
-        return None
-    figure = new_figure(3 + 0.25 * sources, 0.6 + count * (0.5 + 0.22 * latents))
-    plots.plot_regime_graphs(model, figure.subplots(count, sharex=True))
-    return to_picture(figure)
 
 
 def _held_out_loss(model: MechanismMoE) -> str:

@@ -46,7 +46,13 @@ def _from_version_2(kind: str, tree: Any) -> Any:
     if kind == "MechanismMoE":
         # Signatures and the check need the recordings, so such a model relies on its network alone.
         diagnosis = tree["diagnosis"] | {"check": None, "experts_hold": True}
-        return tree | {"signatures": None, "misfit": 1.0, "bias": None, "latent_names": None, "diagnosis": diagnosis}
+        return tree | {
+            "signatures": None,
+            "misfit": 1.0,
+            "bias": None,
+            "latent_names": None,
+            "diagnosis": diagnosis,
+        }
     return tree
 
 

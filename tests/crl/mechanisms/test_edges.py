@@ -104,7 +104,7 @@ def test_rules_by_name_hold_and_are_saved(settings, tmp_path):
 def test_learnt_latents_take_indices_and_the_names_of_inputs():
     model = quick(encoder="auto", forbid=[(0, 1), ("push", 2)]).fit(X, REGIMES, DRIVES, input_names=["push"])
     assert (model.graphs()[:, 1, [0, 3]] == 0).all()
-    assert np.argwhere(model._design.rules).tolist() == [[1, 0], [1, 3], [2, 6]]
+    assert np.argwhere(model._fitted.design.rules).tolist() == [[1, 0], [1, 3], [2, 6]]
 
 
 def test_fixed_gates_give_every_step_the_regimes_graphs():

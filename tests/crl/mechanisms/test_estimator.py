@@ -20,7 +20,7 @@ def quick(**settings):
     return MechanismMoE(**{"n_latents": 3, "n_restarts": 1, "max_steps": 6, **settings})
 
 
-def spoilt(array, value=np.nan):
+def spoilt(array, value=np.inf):
     array = array.copy()
     array[..., 4, 1] = value
     return array
@@ -38,7 +38,7 @@ def test_shapes(model):
     assert model.graphs().shape == (3, 3, 6)
 
 
-@pytest.mark.parametrize("options", [*METHODS, {"method": "centroid", "window": 4}])
+@pytest.mark.parametrize("options", [*METHODS, {"method": "centroid", "window": 4}, {"causal": True}])
 @pytest.mark.parametrize(("x", "steps"), [(X[0], 30), (X, 30), (X[0, :3], 3), (X.reshape(6, 10, 3, 4), 10)])
 def test_every_step_gets_a_row_on_the_simplex(model, options, x, steps):
     weights = model.mixing(x, **options)
@@ -78,7 +78,7 @@ def test_a_fit_repeats_in_any_units_and_leaves_the_caller_alone(model):
 
 def test_columns_of_rounding_noise_are_ignored(model):
     noisy = np.concatenate([X, 1e-14 * X[::-1, :, :1], 5 + 0 * X[..., :1]], 2)
-    assert not quick().fit(noisy, REGIMES)._preparation.preprocessor.units.factor[4:].any()
+    assert not quick().fit(noisy, REGIMES)._fitted.preparation.preprocessor.units.factor[4:].any()
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_diverging_fit_says_so_and_keeps_finite_weights(monkeypatch):
         ({}, (X, REGIMES[:5]), "a label for each of 6"),
         ({}, (X, [0, 1, None, 0, 1, 0]), r"regimes\[2\] is None"),
         ({}, (X, [0, 1, "1", 0, 1, 0]), "all strings, or all integers"),
-        ({}, (spoilt(X), REGIMES), r"X\[0\] holds nan at \[4, 1\]"),
+        ({}, (spoilt(X), REGIMES), r"X\[0\] holds inf at \[4, 1\]"),
         ({}, (X[0], REGIMES), r"must have shape \[sequence, time"),
         ({}, ([*X[:5], X[5, :2]], REGIMES), r"X\[5\] is too short.*lag=2"),
         ({}, (X[:, :5], REGIMES), "'hop' has only 6 steps"),
@@ -134,6 +134,17 @@ def test_a_diverging_fit_says_so_and_keeps_finite_weights(monkeypatch):
         ({}, (X[..., [0, 0, 1, 1]], REGIMES), "only 2 directions"),
         ({}, (X, REGIMES, X[:, :9]), "inputs.0. has 9 frames"),
         ({"n_latents": 8}, (X, REGIMES), "Set n_latents to 4"),
+        ({}, (X,), "set n_regimes"),
+        ({"n_regimes": 2}, (X, REGIMES), "there are 3 labels"),
+        ({"n_regimes": 2}, (X[:, :4],), "too short to find 2"),
+        ({}, (X, [["a"] * 29] * 6), "has 29 labels"),
+        ({}, (X, np.full((6, 30), np.nan)), "No frame has a label"),
+        ({}, (X, np.full((6, 30), 0.5)), "all strings, or all integers"),
+        ({}, (X, pd.DataFrame({"start": [0], "end": [9], "regime": "a"})), "lacks 'sequence'"),
+        ({}, (X[0], pd.DataFrame({"start": [0], "end": [31], "regime": "a"})), "not in X"),
+        ({}, (X[0], pd.DataFrame({"start": [0.5], "end": [9], "regime": "a"})), "must count from 0"),
+        ({}, (X[0], pd.DataFrame({"start": [0, 8], "end": [9, 20], "regime": ["a", "b"]})), "overlaps"),
+        ({}, (X * [1, 1, np.nan, 1], REGIMES), "Column 2 of X has no value"),
         ({"lag": 0}, (X, REGIMES), "lag must be at least 1"),
         ({"encoder": "flow"}, (X, REGIMES), "encoder must be one of"),
         ({"encoder": "convolutional"}, (X, REGIMES), "needs pictures"),
@@ -153,13 +164,17 @@ def test_bad_fits_are_refused_by_name(settings, arguments, message):
         ({"active": "run"}, "must be a list"),
         ({"x": X[0, :2]}, "too short.*lag=2"),
         ({"x": X[0, :, :3]}, "same columns as at fit"),
-        ({"x": spoilt(X[0])}, r"x holds nan at \[4, 1\]"),
+        ({"x": spoilt(X[0])}, r"x holds inf at \[4, 1\]"),
         ({"x": spoilt(X[0], 1e12)}, "units the same"),
         ({"x": X[0, 0]}, r"must have shape \[time, 4\]"),
         ({"x": X.reshape(6, 6, 5, 4)}, r"lag \+ 1 = 3"),
         ({"x": [X[0], X[1, :9]]}, "equally long"),
         ({"inputs": X[0]}, "the fit had 0 inputs"),
         ({"method": "best"}, "method must be one of"),
+        ({"jump_rate": 1}, "jump_rate must be"),
+        ({"jump_rate": "often"}, "jump_rate must be"),
+        ({"method": "centroid", "causal": True}, '"experts" only'),
+        ({"x": np.nan * X[0]}, "without a missing value"),
         ({"window": 3}, '"centroid" only'),
         ({"method": "hard_switching", "return_std": True}, "no error bars"),
     ],
