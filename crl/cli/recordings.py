@@ -67,10 +67,13 @@ def params(
     ] = "3",
     resume: Resume = False,
     overwrite: Overwrite = False,
-    dynamics: Annotated[
+    kind: Annotated[
         str, _training(help="one_step for exact states, rollout for noisy curves, or auto.")
     ] = "auto",
     log_scale: Annotated[Names, _training(metavar="COLUMN", help="Model its logarithm. Repeat it.")] = None,
+    keep_jumps: Annotated[
+        bool, _training("--keep-jumps", help="Keep the steps that look like resets.")
+    ] = False,
     lag: Annotated[
         int | None,
         _training(min=1, max=16, help="Frames that a step reads. By default, the least that serves."),
@@ -95,7 +98,8 @@ def params(
 
         settings: Any = {"n_restarts": restarts, "max_steps": max_steps, "verbose": True, "device": device}
         settings |= _edges(forbid=forbid, require=require)
-        settings |= {"dynamics": dynamics.lower().replace("-", "_"), "log_scale": log_scale or False}
+        settings |= {"kind": kind.lower().replace("-", "_"), "log_scale": log_scale or False}
+        settings["find_resets"] = not keep_jumps
         model = ParameterVAE(
             "auto" if n_params == "auto" else int(n_params), "spartan", lag or "auto", seed, **settings
         )

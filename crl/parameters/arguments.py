@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from crl.io.names import listed
+from crl.parameters import lattice
 from crl.parameters.measurements import Mask, Measurements
 from crl.storage.encoding import Tree
 from crl.validation import Floats, as_floats, check_groups, check_integer, check_trajectories
@@ -107,6 +108,28 @@ def read_like(schema: Schema, X: Any, inputs: Any, times: Any, groups: Any, step
     return data
 
 
+def cut_at_resets(data: Measurements, dones: Any) -> tuple[Measurements, np.ndarray]:
+    """The stretches between the marked resets, and the first of them in each trajectory."""
+    if dones is None:
+        return data, np.arange(len(data))
+    marks = check_trajectories(dones, "dones", [1, 2], "[trajectory, time]")
+    if len(marks) != len(data):
+        raise ValueError(f"dones has {len(marks)} trajectories, but X has {len(data)}.")
+    for n, (own, rows) in enumerate(zip(marks, data.rows or (), strict=True)):
+        if (
+            own.size != len(own)
+            or len(own) < rows[-1]
+            or own[rows[-1] + 1 :].any()
+            or not np.isin(own, (0, 1)).all()
+        ):
+            raise ValueError(
+                f"dones[{n}] must hold True or False for each of the {rows[-1] + 1} frames of X[{n}]."
+            )
+        marks[n] = np.append(own, 0)[rows] > 0
+    parts, owner = lattice.cut(data, marks)
+    return parts, np.searchsorted(owner, np.arange(len(data)))
+
+
 def shaped_like(X: Any, schema: Schema, data: Measurements, found: Sequence[Floats]) -> Any:
     """An array like `X`, or a list of arrays or DataFrames. Padding stays NaN."""
     results = []
@@ -143,6 +166,11 @@ def with_future(data: Measurements, ahead: Any, inputs: Any, step: float) -> tup
     if inputs is None:
         return data.with_rows(list(times))
     drives, shape = as_floats(inputs, "future_inputs", missing=True), (*times.shape, data.inputs[0].shape[1])
+    drives = (
+        drives[..., None]
+        if shape[2] == 1 and drives.shape in (shape[:2], shape[1:2]) and drives.shape != shape[1:]
+        else drives
+    )
     if drives.shape not in (shape, shape[1:]):
         raise ValueError(f"future_inputs must have shape {list(shape)}, but has {list(drives.shape)}.")
     return data.with_rows(list(times), list(np.broadcast_to(drives, shape)))
@@ -217,7 +245,8 @@ def _inputs(inputs: Any, values: list[Floats]) -> list[Floats]:
     """The last row drives nothing, and may be left out."""
     if inputs is None:
         return [np.zeros((len(x), 0)) for x in values]
-    drives = check_trajectories(inputs, "inputs", [2], "[trajectory, time, input]", missing=True)
+    drives = check_trajectories(inputs, "inputs", [1, 2], "[trajectory, time, input]", missing=True)
+    drives = [u[:, None] if u.ndim == 1 else u for u in drives]
     if len(drives) != len(values):
         raise ValueError(f"inputs has {len(drives)} trajectories, but {len(values)} are needed.")
     for n, (u, x) in enumerate(zip(drives, values, strict=True)):

@@ -17,6 +17,7 @@ from crl.parameters.diagnosis import Diagnosis
 from crl.parameters.identifiability import Identifiability, agreed_identifiability
 from crl.parameters.network import Network
 from crl.parameters.outcome import decode_sample, held_out_figures, rank_correlations
+from crl.parameters.separation import confirm
 from crl.parameters.transitions import Transitions
 from crl.training import Trainer
 from crl.validation import Floats
@@ -38,6 +39,8 @@ def diagnose(
     mixed = criterion.mixed_with & np.outer(~unused, ~unused)
     undecided = criterion.undecided & ~unused
     criterion = Identifiability(~unused & ~undecided & ~mixed.any(1), unused, undecided, mixed)
+
+    criterion = confirm(criterion, kept, survey)
 
     matches, starts = agreement(found[0], found[1:]), survey.states[survey.starts].flatten(1)
     return Diagnosis(

@@ -29,6 +29,13 @@ _ENOUGH_WITH_A_GRAPH, _ENOUGH_ALONE = 0.7, 0.1
 # How much more error rollouts may have. They do not start from a measured frame, and they model the noise.
 _SLACK_WITH_A_GRAPH, _SLACK_ALONE = 1.1, 2.0
 _WORST = 5.0
+_STEERED = 0.3  # The share of the steps. An input that is held for two of them still counts.
+
+
+def is_steered(even: Measurements) -> bool:
+    """Whether several variables are driven by an input that keeps changing. A controller needs single steps."""
+    changes = np.concatenate([np.diff(u[:-1], axis=0) != 0 for u in even.inputs])
+    return even.values[0].shape[1] > 1 and bool((changes.mean(0) > _STEERED).any())
 
 
 def try_one_step(even: Measurements, sizes: Sizes, max_steps: int) -> tuple[float | None, str]:

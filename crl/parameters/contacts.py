@@ -108,12 +108,12 @@ class ContactSpartan(Decoder):
 
     def _contacts(self, states: Tensor, params: Tensor, graph: bool) -> _Contacts:
         (batch, tokens, _), count = states.shape, self.sizes.params
-        slots = torch.eye(count, dtype=params.dtype).expand(batch, -1, -1)
+        slots = torch.eye(count, dtype=params.dtype, device=params.device).expand(batch, -1, -1)
         queries = self.ownership.view(tokens, count).expand(batch, -1, -1)
         owned = self.add_up(queries, slots, slots * params[:, None], graph)
         objects = torch.cat([states, self.properties(owned.total.transpose(0, 1)).transpose(0, 1)], 2)
 
-        index = torch.arange(tokens)
+        index = torch.arange(tokens, device=states.device)
         partners = (index[:, None] + index) % tokens
         own, others = objects[:, :, None], objects[:, partners[:, 1:]]
         pairs = run(torch.cat([own - others, own + others], 3).flatten(0, 2), self.pair)

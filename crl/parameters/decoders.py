@@ -40,6 +40,7 @@ class Decoder(nn.Module):
     rules: Tensor | None  # [token, source], laid out as the graph: FORBIDDEN, FREE or REQUIRED
     has_gates = True
     takes_rules = False
+    settled = False  # Once it is set, a call changes nothing in place, as torch.func demands.
     simple = False  # While it is set, the tokens reach the parameters by the shortest way.
 
     def __init__(self, sizes: Sizes) -> None:
@@ -126,12 +127,12 @@ class AdditiveSpartan(Decoder):
         if sizes.inputs:
             keys = torch.cat([keys, self.input_keys[:, None].expand(-1, batch, -1)])
             values = torch.cat([values, self.input_value(inputs.transpose(0, 1))])
-        state_rules, param_rules = self._split_rules()
+        state_rules, param_rules = self.split_rules()
         q, k, v = (x.transpose(0, 1) for x in (self.query(hidden), keys, values))
         first = self.add_up(q, k, v, graph, state_rules)
         hidden = run(hidden + first.total.transpose(0, 1), self.mix)
 
-        slots = torch.eye(sizes.params, dtype=params.dtype).expand(batch, -1, -1)
+        slots = torch.eye(sizes.params, dtype=params.dtype, device=params.device).expand(batch, -1, -1)
         q = self.parameter_query(hidden).transpose(0, 1)
         second = self.add_up(q, slots, slots * params[:, None], graph, param_rules)
         arrived = second.total.transpose(
@@ -154,10 +155,10 @@ class AdditiveSpartan(Decoder):
             edges,
         )
 
-    def _split_rules(self) -> tuple[Tensor, Tensor | None]:
+    def split_rules(self) -> tuple[Tensor, Tensor | None]:
         """Those of the two layers. A token has its own state already, and so does not attend to it."""
         tokens, params = self.sizes.tokens, self.sizes.params
-        itself = torch.eye(tokens, tokens + self.sizes.inputs, dtype=torch.int8)
+        itself = torch.eye(tokens, tokens + self.sizes.inputs, dtype=torch.int8, device=self.gate_bias.device)
         if self.rules is None:
             return FORBIDDEN * itself, None
         from_tokens, from_params, from_inputs = self.rules.tensor_split([tokens, tokens + params], 1)
@@ -207,7 +208,7 @@ class Spartan(Decoder):
     def forward(self, states: Tensor, inputs: Tensor, params: Tensor, graph: bool = False) -> Prediction:
         count = self.sizes.tokens
         for stack in filter(None, (self.front, self.stack)):
-            for block in stack.blocks:
+            for block in () if self.settled else stack.blocks:
                 block.get_buffer("attention.gate_bias").copy_(self.gate_bias)
         context = torch.cat(
             [self.embed_params(params.T[..., None]), self.embed_inputs(inputs.transpose(0, 1))]
@@ -267,11 +268,13 @@ class Vcd(Decoder):
         logits = self._GATE_SCALE * self.logits.view(tokens, 1, -1)
         probability = torch.sigmoid(logits + self.gate_bias)
         shape = (tokens, len(states), self.sources)
-        level = torch.rand(shape) if self.training else torch.full(shape, 0.5)
+        level = torch.rand(shape) if self.training else logits.new_full(shape, 0.5)
         edges = (level < probability) + (probability - probability.detach())
         if self.rules is not None:
             edges = torch.where(self.rules[:, None] == FREE, edges, self.rules[:, None] == REQUIRED)
-        edges = edges.masked_fill(torch.eye(tokens, self.sources, dtype=torch.bool)[:, None], 1)
+        edges = edges.masked_fill(
+            torch.eye(tokens, self.sources, dtype=torch.bool, device=edges.device)[:, None], 1
+        )
         out = run(edges[..., self.source] * _flat(states, inputs, params), self.network).transpose(0, 1)
         mean, log_scale = out.chunk(2, 2)
         paths = edges.sum() / len(states) - tokens

@@ -15,6 +15,7 @@ LEAST_RECORDINGS = 8  # With fewer, chance alone gives high rank correlations.
 LEAST_GAIN = 0.01
 LEAST_HALF_AGREEMENT = 0.6  # Each half has only half of the evidence, so this asks less than the next.
 LEAST_RESTART_AGREEMENT = 0.9
+MOST_FEEDBACK = 0.98
 # A measured curve often shows its size from the start.
 MOST_START_DEPENDENCE = {"one_step": 0.5, "rollout": 0.9}
 _MODELS = {"one_step": "the one-step model", "rollout": "the rollout model"}
@@ -53,12 +54,16 @@ class Diagnosis:
         How many recordings the last three rest on: held-out ones if there are enough, and otherwise all.
     stop_reason : str or None
         Why training stopped early, if it did.
-    dynamics : "one_step" or "rollout"
+    kind : "one_step" or "rollout"
     reason : str
         Why that was taken.
     error, pca_error : array, ``[variable]``, or None in a model of format 1
         The root mean square error on hidden points of held-out recordings, in the user's units, and that of
         PCA with as many components as there are parameters.
+    feedback : array, ``[input]``, or None
+        The share of an input's variance that the state predicts. Near 1, its own effect cannot be told.
+    resets : int
+        How many unmarked resets the fit found, and left out.
     """
 
     identifiability: Identifiability
@@ -68,10 +73,12 @@ class Diagnosis:
     restart_agreement: Floats | None
     n_recordings: int
     stop_reason: str | None
-    dynamics: str = "one_step"
+    kind: str = "one_step"
     reason: str = ""
     error: Floats | None = None
     pca_error: Floats | None = None
+    feedback: Floats | None = None
+    resets: int = 0
 
     @property
     def good_fit(self) -> bool:
@@ -90,7 +97,7 @@ class Diagnosis:
         enough, restarts = self.n_recordings >= LEAST_RECORDINGS, self.restart_agreement
         failed = {
             # With rollouts, a blend is the one that moves the curves most, and so is well defined.
-            Doubt.NOT_IDENTIFIABLE: self.dynamics == "one_step" and not self.identifiability.identifiable[i],
+            Doubt.NOT_IDENTIFIABLE: self.kind == "one_step" and not self.identifiability.identifiable[i],
             Doubt.POOR_FIT: self.stop_reason or self.gain < LEAST_GAIN,
             Doubt.FEW_RECORDINGS: not enough,
             Doubt.SINGLE_RESTART: enough and restarts is None,
@@ -98,8 +105,7 @@ class Diagnosis:
             and restarts is not None
             and restarts[i] < LEAST_RESTART_AGREEMENT,
             Doubt.HALVES_DISAGREE: enough and self.half_agreement[i] < LEAST_HALF_AGREEMENT,
-            Doubt.DEPENDS_ON_START: enough
-            and self.start_dependence[i] > MOST_START_DEPENDENCE[self.dynamics],
+            Doubt.DEPENDS_ON_START: enough and self.start_dependence[i] > MOST_START_DEPENDENCE[self.kind],
         }
         return [doubt for doubt, fails in failed.items() if fails]
 
@@ -117,13 +123,23 @@ class Diagnosis:
     def describe_fit(self) -> list[str]:
         """Sentences on the fit as a whole."""
         lines = [f"Training stopped early: {self.stop_reason}."] if self.stop_reason else []
+        if self.resets:
+            lines.append(
+                f"The fit left out {self.resets} step{'s' * (self.resets > 1)} in which most variables jump, as in a "
+                "reset. If such jumps belong to the dynamics, pass find_resets=False, or --keep-jumps."
+            )
+        for n in () if self.feedback is None else np.flatnonzero(self.feedback > MOST_FEEDBACK):
+            lines.append(
+                f"The effect of input {n} cannot be told from that of the state, which predicts it, as under a "
+                "feedback law. Rollouts under other inputs mean little. Record with some noise added to that input."
+            )
         if self.gain < LEAST_GAIN:
             return [*lines, "Cannot tell: the parameters do not improve predictions on held-out recordings."]
         return [*lines, f"The parameters remove {self.gain:.1%} of the error on held-out recordings."]
 
     def describe_choice(self) -> list[str]:
         """A sentence on which model the fit took. A model of format 1 has none."""
-        return [f"The fit took {_MODELS[self.dynamics]}, because {self.reason}."] if self.reason else []
+        return [f"The fit took {_MODELS[self.kind]}, because {self.reason}."] if self.reason else []
 
     def describe_errors(self, names: Sequence[str]) -> str:
         """Beside those of PCA. It is empty for a model of format 1."""
@@ -173,10 +189,12 @@ class Diagnosis:
             "restart_agreement": self.restart_agreement,
             "n_recordings": self.n_recordings,
             "stop_reason": self.stop_reason,
-            "dynamics": self.dynamics,
+            "dynamics": self.kind,
             "reason": self.reason,
             "error": self.error,
             "pca_error": self.pca_error,
+            "feedback": self.feedback,
+            "resets": self.resets,
         }
 
     @classmethod
@@ -194,4 +212,6 @@ class Diagnosis:
             tree["reason"],
             tree["error"],
             tree["pca_error"],
+            tree["feedback"],
+            tree["resets"],
         )

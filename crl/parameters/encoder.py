@@ -12,6 +12,8 @@ from crl.parameters import likelihood
 from crl.parameters.layers import gated_blocks, run
 from crl.parameters.transitions import Sizes, Transitions
 
+REWEIGHTINGS = 4
+
 
 class Evidence(NamedTuple):
     """What each step says: residual ≈ parameters @ slopes, with this variance."""
@@ -24,6 +26,13 @@ class Evidence(NamedTuple):
 class Posterior(NamedTuple):
     mean: Tensor  # [recording, parameter]
     covariance: Tensor  # [recording, parameter, parameter]
+
+    @property
+    def std(self) -> Tensor:
+        return self.covariance.diagonal(dim1=1, dim2=2).sqrt()
+
+    def of_steps(self, steps: Transitions) -> "Posterior":
+        return Posterior(self.mean[steps.recording], self.covariance[steps.recording])
 
     def sample(self) -> Tensor:
         factor = torch.linalg.cholesky_ex(self.covariance.double()).L.float()
@@ -47,6 +56,7 @@ class Encoder(nn.Module):
     steps_per_batch = 640  # A posterior pools many steps of one recording, and a batch needs several.
     steps_per_recording = 128
     simple = False  # While it is set, `posterior` takes the slopes to be linear in the state.
+    rest: Tensor | None = None  # [input, lag]: the inputs when they drive nothing. Only a fit needs it.
     _reach: Tensor | None = None  # bool [parameter, output]
 
     def __init__(self, sizes: Sizes) -> None:
@@ -82,7 +92,7 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def infer(self, steps: Transitions) -> Posterior:
-        parts = [pool(self(chunk), chunk, reweightings=4) for chunk in steps.chunks()]
+        parts = [pool(self(chunk), chunk, REWEIGHTINGS) for chunk in steps.chunks()]
         return Posterior(*map(torch.cat, zip(*parts, strict=True)))
 
     @contextmanager
@@ -119,28 +129,41 @@ class Encoder(nn.Module):
 
 def pool(evidence: Evidence, steps: Transitions, reweightings: int = 0) -> Posterior:
     """Each reweighting trusts less the values that the last posterior explains badly, as Student's t asks."""
-    residual, variance, slopes = evidence
-    n_params, nu = slopes.shape[1], likelihood.DEGREES_OF_FREEDOM
-    both = torch.cat([slopes, residual[:, None]], 1)
     posterior = None
     for _ in range(reweightings + 1):
-        precision = 1 / variance
-        if posterior is not None:
-            precision = (nu + 1) / (nu * variance + expected_error(evidence, posterior, steps))
-        if steps.present is not None:
-            precision = precision * steps.present[:, None]
-        terms = ((slopes * precision[:, None]) @ both.mT).double()
-        sums = terms.new_zeros(steps.n_recordings, *terms.shape[1:]).index_add(0, steps.recording, terms)
-        # The terms were rounded to float32, which must not turn a large singular sum indefinite.
-        prior = torch.diag_embed(1 + 1e-6 * sums.diagonal(dim1=1, dim2=2))
-        covariance = torch.linalg.inv_ex(sums[..., :n_params] + prior).inverse
-        posterior = Posterior((covariance @ sums[..., n_params:])[..., 0].float(), covariance.float())
+        terms = weigh(evidence, steps.present, None if posterior is None else posterior.of_steps(steps))
+        posterior = solve_sums(
+            terms.new_zeros(steps.n_recordings, *terms.shape[1:]).index_add(0, steps.recording, terms)
+        )
     assert posterior is not None
     return posterior
 
 
+def weigh(evidence: Evidence, shares: Tensor | None, posterior: Posterior | None) -> Tensor:
+    """[step, parameter, parameter + 1]: each step's precision and information. `posterior` has a row a step."""
+    residual, variance, slopes = evidence
+    nu, precision = likelihood.DEGREES_OF_FREEDOM, 1 / variance
+    if posterior is not None:
+        precision = (nu + 1) / (nu * variance + _squared_error(evidence, posterior))
+    if shares is not None:
+        precision = precision * shares[:, None]
+    return ((slopes * precision[:, None]) @ torch.cat([slopes, residual[:, None]], 1).mT).double()
+
+
+def solve_sums(sums: Tensor) -> Posterior:
+    """From each recording's sum of `weigh`."""
+    # The terms were rounded to float32, which must not turn a large singular sum indefinite.
+    prior = torch.diag_embed(1 + 1e-6 * sums.diagonal(dim1=1, dim2=2))
+    covariance = torch.linalg.inv_ex(sums[..., :-1] + prior).inverse
+    return Posterior((covariance @ sums[..., -1:])[..., 0].float(), covariance.float())
+
+
 def expected_error(evidence: Evidence, posterior: Posterior, steps: Transitions) -> Tensor:
     """[step, output]: the squared error, averaged over the posterior."""
-    moments = torch.cat([posterior.mean[:, None], posterior.covariance], 1)[steps.recording] @ evidence.slopes
+    return _squared_error(evidence, posterior.of_steps(steps))
+
+
+def _squared_error(evidence: Evidence, posterior: Posterior) -> Tensor:
+    moments = torch.cat([posterior.mean[:, None], posterior.covariance], 1) @ evidence.slopes
     spread = (moments[:, 1:] * evidence.slopes).sum(1).clamp(min=0)
     return (evidence.residual - moments[:, 0]).square() + spread

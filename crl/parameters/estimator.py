@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -21,12 +22,16 @@ from crl.parameters.calibration import Calibration, calibrate
 from crl.parameters.curves.model import CurveModel
 from crl.parameters.curves.training import count_steps
 from crl.parameters.diagnosis import Diagnosis
+from crl.parameters.dynamics import Dynamics
+from crl.parameters.encoder import Encoder
 from crl.parameters.equations import Equation, find_equations
+from crl.parameters.fitted import Reading
 from crl.parameters.measurements import Measurements, root_mean_square
 from crl.parameters.outcome import Settings
 from crl.parameters.rollout import check_start
 from crl.parameters.rules import as_rules
 from crl.parameters.steps import StepModel, as_tokens
+from crl.parameters.tracker import Tracker
 from crl.parameters.transitions import Sizes
 from crl.parameters.trust import Fold, Norms, width_for
 from crl.storage.encoding import Tree
@@ -35,7 +40,7 @@ from crl.validation import Floats, as_floats, check_choice, check_integer
 from crl.validation.edges import Edges
 
 _LEAST_RECORDINGS = 4
-_FRAMES_FOR_ANY_LAG = 6
+_REFINING_SHARE = 0.2  # Of `max_steps`, for each network in `partial_fit`.
 _MODELS: dict[str, type[StepModel | CurveModel]] = {"one_step": StepModel, "rollout": CurveModel}
 _ROUTED = {"inputs": True, "times": True}
 
@@ -65,12 +70,14 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         How many frames a step reads: 1 for a full state, 2 for positions alone. Use the least that serves.
     seed : int
         Fixes the random start and the order of the batches.
-    dynamics : {"auto", "one_step", "rollout"}
+    kind : {"auto", "one_step", "rollout"}
         The one-step model takes each frame as the exact state. The rollout model takes frames as noisy
         measurements of a hidden one, at any times. "auto" chooses on held-out recordings, unless `lag`,
         `decoder` or `recipe` asks for the first, or the data needs the second.
     log_scale : bool, or list of names or indices
         The positive variables that are modelled by their logarithm. It needs the rollout model.
+    find_resets : bool
+        Leaves out of the fit the steps in which most variables jump at once, though `dones` does not mark them.
     recipe : {"default", "paper"}
         How to train. In the paper's recipe the encoder learns only through the decoder.
     encoder : {"auto", "least_squares", "mlp", "cnn"}
@@ -96,7 +103,7 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
 
     Attributes
     ----------
-    dynamics_ : "one_step" or "rollout"
+    kind_ : "one_step" or "rollout"
     n_params_, lag_ : int
     used_ : bool array, ``[n_params]``
         False for the spare parameters.
@@ -110,8 +117,9 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         "normalize": "all",
         "forbid": (),
         "require": (),
-        "dynamics": "auto",
+        "kind": "auto",
         "log_scale": False,
+        "find_resets": True,
     }
     __metadata_request__fit: ClassVar[Tree] = _ROUTED
     __metadata_request__transform: ClassVar[Tree] = _ROUTED
@@ -124,8 +132,9 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         lag: int | Literal["auto"] = "auto",
         seed: int = 0,
         *,
-        dynamics: str = "auto",
+        kind: str = "auto",
         log_scale: bool | Sequence[str | int] = False,
+        find_resets: bool = True,
         recipe: str = "default",
         encoder: str = "auto",
         normalize: str = "all",
@@ -142,8 +151,9 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         self.decoder = decoder
         self.lag = lag
         self.seed = seed
-        self.dynamics = dynamics
+        self.kind = kind
         self.log_scale = log_scale
+        self.find_resets = find_resets
         self.recipe = recipe
         self.encoder = encoder
         self.normalize = normalize
@@ -163,7 +173,7 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
             errors = list(state["history_"].get("error", []))
             state["_schema"] = Schema(state.pop("_frame"), model.sizes.inputs)
             state["_norms"] = Norms(**norms_of_version_1(errors, model.sizes.params))
-            state |= {"dynamics_": "one_step", "n_params_": model.sizes.params}
+            state |= {"kind_": "one_step", "n_params_": model.sizes.params}
         super().__setstate__(state)
 
     def fit(
@@ -174,6 +184,7 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         *,
         inputs: Any = None,
         times: Any = None,
+        dones: Any = None,
         names: Sequence[str] | None = None,
         input_names: Sequence[str] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
@@ -193,9 +204,11 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
             are held out together.
         inputs : ``[trajectory, time, input]``, optional
             Known drives. Each holds from its own frame to the next. To the rollout model, one that is 0 or
-            NaN in all but a few single frames is an event, such as a dose.
+            NaN in all but a few single frames is an event, such as a dose. A single input may be ``[trajectory, time]``.
         times : ``[trajectory, time]`` or ``[time]``, optional
             When each frame was recorded, padded with NaN. By default the frames are evenly spaced.
+        dones : bool ``[trajectory, time]``, optional
+            True at the last frame before a reset. The parameters stay the same across it.
         names, input_names : list of str, optional
             Of the tokens and the inputs. DataFrames give their columns' names, and are matched by them.
         checkpoint : path, optional
@@ -206,15 +219,69 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         self._check_settings()
         inputs = arguments.inputs_in_place_of_y(X, y, inputs)
         data, schema = arguments.read_first(X, inputs, times, groups, names, input_names)
-        least = self.lag + 2 if self.lag != "auto" else _FRAMES_FOR_ANY_LAG
+        least = self.lag + 2 if self.lag != "auto" else search.FRAMES_FOR_ANY_LAG
         if self._needs_steps and self.lag == "auto" and not any(np.isnan(x).any() for x in data.values):
             least = 3
-        even, obstacle = lattice.even_view(data, least)
-        self._fit(data, even, obstacle, schema, checkpoint, distributed)
+        if dones is None:
+            self._fit(data, *lattice.even_view(data, least), schema, checkpoint, distributed)
+        else:
+            self._fit(
+                None, _episodes(data, dones, least), "dones marks resets", schema, checkpoint, distributed
+            )
+        return self
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        groups: Any = None,
+        *,
+        inputs: Any = None,
+        dones: Any = None,
+        steps: int | None = None,
+    ) -> Self:
+        """Trains on, and each parameter keeps its meaning. The first call is a `fit` of the one-step model.
+
+        Pass the whole buffer, with the new trajectories last. The arguments are those of `fit`. Each network takes
+        `steps` steps, by default a fifth of `max_steps`.
+        """
+        inputs = arguments.inputs_in_place_of_y(X, y, inputs)
+        if not hasattr(self, "_model"):
+            return self.fit(
+                X,
+                None,
+                groups,
+                inputs=inputs,
+                dones=[np.zeros(len(x)) for x in X] if dones is None else dones,
+            )
+        model = self._step_model("partial_fit", linear=True)
+        self._check_settings()
+        steps = (
+            math.ceil(_REFINING_SHARE * self.max_steps)
+            if steps is None
+            else check_integer("steps", steps, minimum=1)
+        )
+        even = _episodes(self._read(X, inputs, None, groups), dones, self.lag_ + 2)
+        _check_data(even, self.n_params_, self._schema)
+        with self._training([], steps * (2 + len(model.rivals)), None, False) as job:
+            solution, norms = search.continue_with(
+                model, self._diagnosis, even, self.find_resets, steps, self.seed, job
+            )
+        self._adopt(self._schema, solution.model, solution.diagnosis, norms)
+        done = self.history_["step"].max() if len(self.history_) else 0
+        history = [row | {"step": row["step"] + done} for row in solution.history]
+        self._finish_fit([*self.history_.to_dict("records"), *history], solution.diagnosis.stop_reason)
         return self
 
     def transform(
-        self, X: Any, inputs: Any = None, return_std: bool = False, *, times: Any = None, groups: Any = None
+        self,
+        X: Any,
+        inputs: Any = None,
+        return_std: bool = False,
+        *,
+        times: Any = None,
+        groups: Any = None,
+        dones: Any = None,
     ) -> Any:
         """Returns the parameters ``[trajectory, n_params]``, and with `return_std` their uncertainties too.
 
@@ -223,8 +290,7 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         `assess` calls outside. Trajectories in one of `groups` pool their evidence.
         """
         with self._predicting():
-            data = self._read(X, inputs, times, groups)
-            params, std, _ = self._norms.judge(self._model.read(data), data)[0]
+            params, std, _ = self._judge(X, inputs, times, groups, dones)[0]
         return (params, std) if return_std else params
 
     def fit_transform(
@@ -233,17 +299,18 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         """`fit`, and then `transform` of the same trajectories."""
         inputs = arguments.inputs_in_place_of_y(X, y, inputs)
         self.fit(X, None, groups, inputs=inputs, times=times, **more)
-        return self.transform(X, inputs, times=times, groups=groups)
+        return self.transform(X, inputs, times=times, groups=groups, dones=more.get("dones"))
 
-    def assess(self, X: Any, inputs: Any = None, *, times: Any = None, groups: Any = None) -> pd.DataFrame:
+    def assess(
+        self, X: Any, inputs: Any = None, *, times: Any = None, groups: Any = None, dones: Any = None
+    ) -> pd.DataFrame:
         """Says how well the model fits each trajectory.
 
         `misfit` is the size of its errors, as a multiple of what is usual in held-out recordings. It is
         `outside` if that is far above the usual, or if a parameter lies far beyond the fitted ones.
         """
         with self._predicting():
-            data = self._read(X, inputs, times, groups)
-            reading, outside = self._norms.judge(self._model.read(data), data)
+            reading, outside = self._judge(X, inputs, times, groups, dones)
         return pd.DataFrame({"misfit": reading.misfit, "outside": outside})
 
     def reconstruct(self, X: Any, inputs: Any = None, *, times: Any = None) -> Any:
@@ -327,7 +394,18 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
             graphs = self._model.graphs(self._read(X, inputs, times))
         return np.stack(graphs) if len(set(map(len, graphs))) == 1 else graphs
 
-    def rollout(self, x0: Any, params: Any, steps: int, inputs: Any = None, *, times: Any = None) -> Floats:
+    def rollout(
+        self,
+        x0: Any,
+        params: Any,
+        steps: int,
+        inputs: Any = None,
+        *,
+        times: Any = None,
+        n_samples: int | None = None,
+        std: Any = None,
+        seed: int = 0,
+    ) -> Any:
         """Returns the `steps` frames that would follow `x0` under `params`: ``[trajectory, steps, ...]``.
 
         Parameters
@@ -341,22 +419,58 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
             From the first frame of `x0` on, for at least ``lag + steps - 1`` frames.
         times : ``[lag + steps]``, optional
             Of `x0` and the frames that follow. By default they are the usual step apart.
+        n_samples : int, optional
+            Draws so many futures, ``[sample, trajectory, steps, ...]``, from the parameters' uncertainty, the
+            noise and the restarts. Their spread is calibrated on held-out recordings.
+        std : ``[trajectory, n_params]``, optional
+            That uncertainty, as `transform` or a tracker gives it. The default is that of a fitted recording.
+        seed : int
+            Fixes the draws.
 
         Notes
         -----
         An argument without its trajectory axis serves all trajectories. If none has one, nor has the result.
+        The result is an array, or a tensor with gradients if an argument is a tensor that needs them.
         """
-        with self._predicting():
-            start = check_start(
-                x0, params, steps, inputs, self._schema.frame, self._model.sizes, self.dynamics_ == "rollout"
+        check_is_fitted(self)
+        if std is not None and n_samples is None:
+            raise ValueError("std serves only drawn futures. Pass n_samples as well.")
+        frame, missing = self._schema.frame, self.kind_ == "rollout"
+        start, batched = check_start(x0, params, std, steps, inputs, frame, self._model.sizes, missing)
+        times = None if times is None else as_floats(times, "times")
+        if times is not None and (times.shape != (self.lag_ + steps,) or (np.diff(times) < 0).any()):
+            raise ValueError(
+                f"times must be {self.lag_ + steps} rising numbers: those of x0 and of each step."
             )
-            times = None if times is None else as_floats(times, "times")
-            if times is not None and (times.shape != (self.lag_ + steps,) or (np.diff(times) < 0).any()):
-                raise ValueError(
-                    f"times must be {self.lag_ + steps} rising numbers: those of x0 and of each step."
+        model = self._step_model("A rollout with gradients") if start.needs_gradients else self._model
+        with self._predicting(), torch.set_grad_enabled(start.needs_gradients):
+            if n_samples is None:
+                frames = model.roll_out(start, times)
+            else:
+                counts = (
+                    check_integer("n_samples", n_samples, minimum=1),
+                    check_integer("seed", seed, minimum=0),
                 )
-            frames = self._model.roll_out(start, times).reshape(-1, steps, *self._schema.frame)
-        return frames if start.batched else frames[0]
+                frames = self._step_model("n_samples").sample(start, times, *counts)
+        frames = frames.unflatten(-1, frame) if batched else frames.select(-3, 0).unflatten(-1, frame)
+        if not start.needs_gradients:
+            return frames.numpy()
+        return frames.to(next(x for x in (x0, params, inputs, std) if getattr(x, "requires_grad", False)))
+
+    def dynamics(self) -> Dynamics:
+        """Returns a torch module from `(history, params, inputs)` to the next frame. It is a copy of its own."""
+        return self._step_model("dynamics()").dynamics(self._schema.frame)
+
+    def tracker(self, forget: float = 0.0) -> Tracker:
+        """Returns an object whose `update` takes one transition at a time, and gives the parameters so far.
+
+        At each transition, a share `forget` of the earlier evidence is lost. With 0.05, it follows a change
+        within a few dozen steps. A later fit does not change the tracker.
+        """
+        model = self._step_model("tracker()", linear=True)
+        if isinstance(forget, bool) or not isinstance(forget, Real) or not 0 <= float(forget) < 1:
+            raise ValueError(f"forget must be a share from 0 to below 1, such as 0.05, got {forget!r}.")
+        return Tracker(model.network, model.scaling, self._schema.frame, float(forget))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the columns of `transform`."""
@@ -382,8 +496,9 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
             "encoder": self.encoder,
             "normalize": self.normalize,
             **self._edges_to_tree(),
-            "dynamics": self.dynamics,
+            "kind": self.kind,
             "log_scale": self._log_scale_to_tree(),
+            "find_resets": bool(self.find_resets),
         }
 
     def _fit_to_tree(self) -> Tree:
@@ -396,23 +511,23 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
 
     def _fit_from_tree(self, tree: Tree) -> None:
         diagnosis = Diagnosis.from_tree(tree["diagnosis"])
-        model = _MODELS[diagnosis.dynamics].from_tree(tree["model"])
+        model = _MODELS[diagnosis.kind].from_tree(tree["model"])
         self._adopt(Schema.from_tree(tree["schema"]), model, diagnosis, Norms(**tree["norms"]))
 
     def _adopt(
         self, schema: Schema, model: StepModel | CurveModel, diagnosis: Diagnosis, norms: Norms
     ) -> None:
         self._schema, self._model, self._diagnosis, self._norms = schema, model, diagnosis, norms
-        self.dynamics_, self.n_params_ = diagnosis.dynamics, model.sizes.params
+        self.kind_, self.n_params_ = diagnosis.kind, model.sizes.params
         self.lag_, self.used_ = model.sizes.lag, ~diagnosis.identifiability.unused
 
     @property
     def _needs_steps(self) -> bool:
-        return self.dynamics == "one_step" or self.recipe != "default" or self.decoder != "spartan"
+        return self.kind == "one_step" or self.recipe != "default" or self.decoder != "spartan"
 
     @property
     def _needs_rollouts(self) -> bool:
-        return self.dynamics == "rollout" or self._log_scale_to_tree() not in (False, [])
+        return self.kind == "rollout" or self._log_scale_to_tree() not in (False, [])
 
     def _fit(
         self,
@@ -430,7 +545,11 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         if self._needs_steps and even is None:
             raise ValueError(
                 f"These settings need the one-step model, but {obstacle}. Resample the recordings with "
-                "crl.io.read, or leave dynamics, decoder and recipe at their defaults."
+                "crl.io.read, or leave kind, decoder and recipe at their defaults."
+            )
+        if self._needs_rollouts and recorded is None:
+            raise ValueError(
+                f"These settings need the rollout model, but {obstacle}. Leave out kind and log_scale."
             )
         if self._needs_rollouts:
             even, obstacle = None, "the settings ask for it"
@@ -457,6 +576,7 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
             self.n_restarts,
             settings,
             self.seed,
+            self.find_resets,
         )
         expected = fitting.expected_steps(self.recipe, self.n_restarts, self.max_steps)
         with self._training(
@@ -482,10 +602,10 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         check_choice("encoder", self.encoder, ["auto", *ENCODERS])
         check_choice("normalize", self.normalize, ["all", "kept"])
         check_choice("recipe", self.recipe, fitting.RECIPES)
-        check_choice("dynamics", self.dynamics, ["auto", *_MODELS])
+        check_choice("kind", self.kind, ["auto", *_MODELS])
         if self._needs_steps and self._needs_rollouts:
             raise ValueError(
-                'log_scale and dynamics="rollout" need the rollout model, which has only the default decoder '
+                'log_scale and kind="rollout" need the rollout model, which has only the default decoder '
                 "and recipe. Leave out the settings of the other model."
             )
         if self.n_params != "auto":
@@ -504,8 +624,36 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
             )
         return Settings(self.max_steps, float(self.kl_weight), float(self.logit_weight)), architecture
 
+    def _step_model(self, method: str, linear: bool = False) -> StepModel:
+        """`linear` asks for the encoder that is a least-squares fit."""
+        check_is_fitted(self)
+        if not isinstance(self._model, StepModel):
+            raise ValueError(
+                f"{method} needs the one-step model, and this fit took the rollout model, whose state is hidden. "
+                'Fit with kind="one_step", or use forecast.'
+            )
+        if linear and not isinstance(self._model.network.encoder, Encoder):
+            raise ValueError(f'{method} needs the default encoder. Fit with encoder="least_squares".')
+        return self._model
+
+    def _judge(self, X: Any, inputs: Any, times: Any, groups: Any, dones: Any) -> tuple[Reading, np.ndarray]:
+        data = self._read(X, inputs, times, groups)
+        parts, firsts = arguments.cut_at_resets(data, dones)
+        return self._norms.judge(Reading(*(part[firsts] for part in self._model.read(parts))), data)
+
     def _read(self, X: Any, inputs: Any, times: Any = None, groups: Any = None) -> Measurements:
         return arguments.read_like(self._schema, X, inputs, times, groups, self._model.step)
+
+
+def _episodes(data: Measurements, dones: Any, least: int) -> Measurements:
+    """The even stretches between resets and gaps that have `least` frames."""
+    parts = arguments.cut_at_resets(data, dones)[0]
+    episodes, owner = lattice.pieces(lattice.spread_out(parts, lattice.usual_step(data))[0], least)
+    if not (covered := np.isin(data.groups, parts.groups[owner])).all():
+        raise ValueError(
+            f"X[{covered.argmin()}] has no {least} frames without a reset or a gap. Leave it out."
+        )
+    return episodes
 
 
 def _check_data(data: Measurements, n_params: int, schema: Schema) -> None:

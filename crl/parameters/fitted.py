@@ -1,8 +1,9 @@
-"""What the estimator asks of either kind of dynamics, once it is fitted."""
+"""What the estimator asks of either kind of model, once it is fitted."""
 
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from crl.parameters.measurements import Measurements
 from crl.parameters.rollout import Start
@@ -48,7 +49,7 @@ class Fitted(Protocol):
     def graphs(self, data: Measurements) -> list[np.ndarray]:
         """bool [step, token, token + parameter + input] for each trajectory."""
 
-    def roll_out(self, start: Start, times: Floats | None) -> Floats:
-        """[trajectory, step, token, feature]"""
+    def roll_out(self, start: Start, times: Floats | None) -> Tensor:
+        """[trajectory, step, variable]"""
 
     def rates(self, data: Measurements) -> Rates: ...

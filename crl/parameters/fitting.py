@@ -13,6 +13,7 @@ from crl.parameters.network import Network
 from crl.parameters.outcome import Outcome, Settings
 from crl.parameters.paper import paper_recipe, simple_steps
 from crl.parameters.recipes import default_recipe
+from crl.parameters.rivals import Rival, find_rivals
 from crl.parameters.transitions import Transitions
 from crl.training import Trainer
 from crl.training.job import Job
@@ -24,11 +25,17 @@ _STEPS_TO_EVALUATE = 6000  # So that an evaluation costs only a few training ste
 _ENOUGH_TO_DIAGNOSE = 30  # Held-out recordings. With fewer, the diagnosis takes all, to steady its ranks.
 
 
+class Split(NamedTuple):
+    count: int  # Of the recordings.
+    held_out: list[int]
+
+
 class Fit(NamedTuple):
     network: Network
     history: list[dict[str, float | str]]
     diagnosis: Diagnosis
-    held_out: list[int]  # Recordings.
+    split: Split
+    rivals: tuple[Rival, ...]
 
 
 def expected_steps(recipe: str, n_restarts: int, max_steps: int) -> int:
@@ -51,9 +58,7 @@ def fit(
     order = torch.randperm(steps.n_recordings)
     n_held = max(1, min(_MOST_HELD_OUT, round(_HELD_OUT_SHARE * len(order))))
     train, held = steps.select(order[n_held:]), steps.select(order[:n_held])
-    # The part that is scored again and again while training.
-    validation = held.thin(torch.arange(min(n_held, _STEPS_TO_EVALUATE // 8)), _STEPS_TO_EVALUATE // 4)
-    validation = validation.select((validation.starts < _STEPS_TO_EVALUATE).nonzero()[:, 0])
+    validation = validation_of(held)
 
     networks = [build() for _ in range(n_restarts)]
     trainers = [Trainer(f"Restart {n + 1} of {n_restarts}: ", job) for n in range(n_restarts)]
@@ -76,7 +81,14 @@ def fit(
     finished = [networks[n] for n in ranking[: max(1, stopped.count(False))]]
     survey = held if n_held >= _ENOUGH_TO_DIAGNOSE else steps
     diagnosis = diagnose(finished, survey, gain, trainer.stop_reason)
-    return Fit(network, trainer.history, diagnosis, order[:n_held].tolist())
+    split = Split(len(order), order[:n_held].tolist())
+    return Fit(network, trainer.history, diagnosis, split, find_rivals(finished, survey, validation))
+
+
+def validation_of(held: Transitions) -> Transitions:
+    """The part that is scored again and again while training."""
+    part = held.thin(torch.arange(min(held.n_recordings, _STEPS_TO_EVALUATE // 8)), _STEPS_TO_EVALUATE // 4)
+    return part.select((part.starts < _STEPS_TO_EVALUATE).nonzero()[:, 0])
 
 
 def _rank(outcomes: list[Outcome], trainers: list[Trainer]) -> list[int]:

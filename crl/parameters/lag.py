@@ -12,6 +12,7 @@ from crl.parameters.scaling import Standard, as_differences, cut_windows
 from crl.validation import Floats
 
 _LONGEST = 4
+_LONGEST_DELAY, _LATE_SHARE = 6, 0.25  # Of an input, in frames, and of the error that it must remove.
 _MOST_STEPS = 8000
 _RANDOM_FEATURES = 100
 # More history always helps a little, since it betrays the parameters. So a lag falls short only if some
@@ -25,7 +26,50 @@ _LEAST_STEPS_FOR_FOREST = 1000
 
 
 def choose_lag(states: Sequence[Floats], inputs: Sequence[Floats]) -> int:
-    """The least lag that serves every variable."""
+    """The least lag that serves every variable, and reaches back to every input that acts late."""
+    lag = _lag_of_states(states, inputs)
+    return _lag_of_inputs(states, inputs, lag) if inputs[0].shape[1] else lag
+
+
+def smooth_features(linear: Floats, rng: np.random.Generator) -> Floats:
+    """Standardised columns, and then random smooth functions of them."""
+    phases = linear @ rng.normal(0, linear.shape[1] ** -0.5, (linear.shape[1], _RANDOM_FEATURES))
+    return np.hstack([linear, 0.2 * np.cos(phases + rng.uniform(0, 2 * np.pi, _RANDOM_FEATURES))])
+
+
+def _lag_of_inputs(states: Sequence[Floats], inputs: Sequence[Floats], least: int) -> int:
+    """Older inputs alone do not betray the parameters, so they count if they explain much of what is left."""
+    longest = min(
+        _LONGEST_DELAY + 1, min(map(len, states)) - 2, int(np.median([len(x) for x in states])) // 2
+    )
+    if longest <= least:
+        return least
+    past, drives, change = cut_windows(states, inputs, longest)
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(len(past))[:_MOST_STEPS]
+    recent = np.concatenate([past[rows].reshape(len(rows), -1, longest), drives[rows]], 1)[..., -least:]
+    known, change, drives = (
+        Standard.of(x)(x)
+        for x in (
+            as_differences(recent).reshape(len(rows), -1),
+            change[rows].reshape(len(rows), -1),
+            drives[rows],
+        )
+    )
+    design = smooth_features(known, rng)
+    older = (drives[..., -lag:-least].reshape(len(rows), -1) for lag in range(least, longest + 1))
+    left = np.array([_left(np.hstack([design, part]), change) for part in older])
+    serves = left <= left.min(0) / (1 - _LATE_SHARE) + _NEGLIGIBLE
+    return least + int(serves.all(1).argmax())
+
+
+def _left(design: Floats, change: Floats) -> Floats:
+    """[variable]: the leave-one-out error of ridge regression."""
+    ridge = RidgeCV([1e-2, 1, 1e2], store_cv_results=True).fit(design, change)
+    return ridge.cv_results_.mean(0).reshape(change.shape[1], -1).min(1)
+
+
+def _lag_of_states(states: Sequence[Floats], inputs: Sequence[Floats]) -> int:
     longest = min(_LONGEST, int(np.median([len(x) for x in states])) - 2)
     usable = [n for n, x in enumerate(states) if len(x) > longest]
     past, drives, change = cut_windows([states[n] for n in usable], [inputs[n] for n in usable], longest)
@@ -77,13 +121,8 @@ def _explained(
     history, change, shares = Standard.of(history)(history), Standard.of(change)(change), []
     freedom = 1 if owner is None else 1 - len(np.unique(owner)) / len(owner)
     for lag in range(1, history.shape[-1] + 1):
-        linear = history[..., :lag].reshape(len(history), -1)
-        phases = linear @ rng.normal(0, linear.shape[1] ** -0.5, (linear.shape[1], _RANDOM_FEATURES))
-        design = np.hstack([linear, 0.2 * np.cos(phases + rng.uniform(0, 2 * np.pi, _RANDOM_FEATURES))])
-        ridge = RidgeCV([1e-2, 1, 1e2], store_cv_results=True).fit(
-            *(_centred(x, owner) for x in (design, change))
-        )
-        left = ridge.cv_results_.mean(0).reshape(change.shape[1], -1).min(1)
+        design = smooth_features(history[..., :lag].reshape(len(history), -1), rng)
+        left = _left(_centred(design, owner), _centred(change, owner))
         shares.append(1 - left / freedom if freedom else np.zeros_like(left))
     return np.array(shares)
 

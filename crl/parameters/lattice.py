@@ -1,10 +1,11 @@
 """Evenly spaced frames, as the one-step model needs them. No value is changed or made up."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from crl.parameters.measurements import Measurements
+from crl.parameters.measurements import Mask, Measurements
 from crl.validation import Floats
 
 _SLACK = 0.02  # In steps.
@@ -33,7 +34,7 @@ def spread_out(data: Measurements, step: float) -> tuple[Measurements, list[np.n
         if (own := places(t, step)) is None or own[-1] > _MOST_FRAMES_A_ROW * len(t):
             raise ValueError(
                 f"This model takes steps of {step:g}, and the times of recording {n} are not that far apart. "
-                'For other times, fit with dynamics="rollout".'
+                'For other times, fit with kind="rollout".'
             )
         frames.append(own)
 
@@ -59,6 +60,13 @@ def pieces(data: Measurements, least: int) -> tuple[Measurements, np.ndarray]:
         found += [(n, slice(*pair)) for pair in pairwise(ends) if pair[1] - pair[0] >= least]
     owner = np.array([n for n, _ in found], np.intp)
     return data.select(owner).keep([rows for _, rows in found]), owner
+
+
+def cut(data: Measurements, resets: Sequence[Mask]) -> tuple[Measurements, np.ndarray]:
+    """Cuts after each marked frame. Also returns the trajectory of each part, whose group it keeps."""
+    ends = [[0, *(np.flatnonzero(marks[:-1]) + 1), len(marks)] for marks in resets]
+    owner = np.repeat(np.arange(len(data)), [len(own) - 1 for own in ends])
+    return data.select(owner).keep([slice(*pair) for own in ends for pair in pairwise(own)]), owner
 
 
 def even_view(data: Measurements, least: int) -> tuple[Measurements | None, str]:

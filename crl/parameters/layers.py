@@ -41,16 +41,16 @@ def gated_blocks(count: int, width: int, tokens: int | None = None) -> nn.Sequen
 
 def run(x: Tensor, *layers: nn.Module) -> Tensor:
     """On [batch, feature] for shared weights, and [token, batch, feature] for each token's own."""
-    steps = [step for layer in layers for step in _steps(layer)]
+    steps = [step for layer in layers for step in steps_of(layer)]
     return rowwise.apply(x, steps) if x.ndim == 3 else rowwise.apply(x[None], steps).squeeze(0)
 
 
-def _steps(layer: Any, skip: int = 0) -> list[Step]:
+def steps_of(layer: Any, skip: int = 0) -> list[Step]:
     if isinstance(layer, nn.Sequential):
-        return [step for part in layer for step in _steps(part)]
+        return [step for part in layer for step in steps_of(part)]
     if isinstance(layer, GatedBlock):
         gate = Step("gate", layer.expand.weight.shape[1], 0, _GATE_GAIN)
-        return [*_steps(layer.expand), gate, *_steps(layer.reduce, skip=3)]
+        return [*steps_of(layer.expand), gate, *steps_of(layer.reduce, skip=3)]
     weight = layer.weight
     kind, width = ("linear", weight.shape[2]) if weight.ndim == 3 else ("transposed", weight.shape[0])
     return [Step(kind, width, skip, 0.0, weight, layer.bias)]

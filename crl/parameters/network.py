@@ -28,7 +28,10 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def infer(self, steps: Transitions) -> Posterior:
-        posterior = self.encoder.infer(steps)
+        return self.warped(self.encoder.infer(steps))
+
+    def warped(self, posterior: Posterior) -> Posterior:
+        """From the encoder's parameters to those that users see."""
         return posterior if self.warp is None else self.warp.posterior(posterior, self.encoder.used)
 
     @torch.no_grad()

@@ -4,32 +4,59 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from crl.parameters.dynamics import Dynamics
 from crl.parameters.transitions import Sizes
-from crl.validation import Floats, as_floats, check_integer
+from crl.validation import as_floats, check_integer
 
 
 class Start(NamedTuple):
-    frames: Floats  # [trajectory, token, feature, lag]
-    params: Floats  # [trajectory, parameter]
-    inputs: Floats  # [trajectory, input, lag + steps - 1]
-    batched: bool
+    """In float64 on the CPU, and with the gradients of the tensors that it was made from."""
+
+    frames: Tensor  # [trajectory, lag, variable]
+    params: Tensor  # [trajectory, parameter]
+    inputs: Tensor  # [trajectory, lag + steps - 1, input]
+    std: Tensor | None = None  # Of the parameters.
+
+    @property
+    def steps(self) -> int:
+        return self.inputs.shape[1] - self.frames.shape[1] + 1
+
+    @property
+    def needs_gradients(self) -> bool:
+        return any(part is not None and part.requires_grad for part in self)
 
 
 def check_start(
-    x0: Any, params: Any, steps: int, inputs: Any, frame: tuple[int, ...], sizes: Sizes, missing: bool
-) -> Start:
-    """`missing` allows NaN among the inputs."""
+    x0: Any,
+    params: Any,
+    std: Any,
+    steps: int,
+    inputs: Any,
+    frame: tuple[int, ...],
+    sizes: Sizes,
+    missing: bool,
+) -> tuple[Start, bool]:
+    """`missing` allows NaN among the inputs. Also returns whether any argument has a trajectory axis."""
     length = sizes.lag + check_integer("steps", steps, minimum=1) - 1
-    x0, params = as_floats(x0, "x0"), as_floats(params, "params")
+    x0, params = as_tensor(x0, "x0"), as_tensor(params, "params")
     if sizes.lag == 1 and x0.shape == frame:
         x0 = x0[None]
     elif sizes.lag == 1 and x0.shape[1:] == frame and len(x0) != 1:
         x0 = x0[:, None]
     if (inputs is None) != (sizes.inputs == 0):
         raise ValueError(f"The model was fitted with {sizes.inputs} inputs, and rollout needs as many.")
-    inputs = np.zeros((length, 0)) if inputs is None else as_floats(inputs, "inputs", missing)
+    inputs = (
+        torch.zeros(length, 0, dtype=torch.float64)
+        if inputs is None
+        else as_tensor(inputs, "inputs", missing)
+    )
+    if sizes.inputs == 1 and (
+        inputs.ndim == 1
+        or (inputs.ndim == 2 and (inputs.shape[1] > 1 or length == 1 < len(x0) == len(inputs)))
+    ):
+        inputs = inputs[..., None]
     inputs = inputs[..., :length, :] if inputs.ndim > 1 else inputs
 
     arguments = {
@@ -37,6 +64,10 @@ def check_start(
         "params": (params, (sizes.params,)),
         "inputs": (inputs, (length, sizes.inputs)),
     }
+    if std is not None:
+        arguments["std"] = (as_tensor(std, "std"), (sizes.params,))
+        if (arguments["std"][0] < 0).any():
+            raise ValueError("std must not be negative. Take it from transform(..., return_std=True).")
     counts = {}
     for name, (array, shape) in arguments.items():
         if array.shape[1:] == shape and len(array) > 0:
@@ -47,22 +78,28 @@ def check_start(
     if len(set(counts.values()) - {1}) > 1:
         raise ValueError(f"The arguments differ in their numbers of trajectories: {counts}.")
     count = max(counts.values(), default=1)
-    x0, params, inputs = (np.broadcast_to(array, (count, *shape)) for array, shape in arguments.values())
-    frames = np.moveaxis(x0.reshape(count, sizes.lag, sizes.tokens, sizes.features), 1, -1)
-    return Start(frames, params, inputs.swapaxes(1, 2), bool(counts))
+    x0, *others = (array.expand(count, *shape) for array, shape in arguments.values())
+    return Start(x0.flatten(2), *others), bool(counts)
 
 
-@torch.no_grad()
-def roll_out(dynamics: Dynamics, start: Start) -> Floats:
-    """Returns [trajectory, step, token, feature]."""
-    past, params, inputs = (torch.tensor(np.array(part)) for part in start[:3])
-    lag, frames = past.shape[-1], []
-    for t in range(inputs.shape[-1] - lag + 1):
-        frames.append(frame := dynamics(past, params, inputs[..., t : t + lag])[0])
-        if not (finite := frame.isfinite().all((1, 2))).all():
-            raise ValueError(
-                f"The rollout of trajectory {finite.int().argmin()} blew up at step {t + 1}. Take fewer "
-                "steps, or start with states and parameters like those that were fitted."
-            )
-        past = torch.cat([past[..., 1:], frame[..., None]], -1)
-    return torch.stack(frames, 1).numpy()
+def as_tensor(values: Any, name: str, missing: bool = False) -> Tensor:
+    checked = as_floats(values, name, missing)
+    if isinstance(values, Tensor) and values.requires_grad and torch.is_grad_enabled():
+        return values.to("cpu", torch.float64)
+    return torch.from_numpy(np.ascontiguousarray(checked).reshape(checked.shape))
+
+
+def roll_out(dynamics: Dynamics, start: Start) -> Tensor:
+    """Returns [trajectory, step, variable]."""
+    history, lag, params, frames = start.frames, start.frames.shape[1], dynamics.prepare(start.params), []
+    for inputs in start.inputs.unfold(1, lag, 1).mT.unbind(1):
+        frames.append(frame := dynamics.step(history, params, inputs)[0][:, None])
+        history = frame if lag == 1 else torch.cat([history[:, 1:], frame], 1)
+    result = torch.cat(frames, 1)
+    if not (finite := result.isfinite().all(2)).all():
+        step = int(finite.all(0).int().argmin())
+        raise ValueError(
+            f"The rollout of trajectory {finite[:, step].int().argmin()} blew up at step {step + 1}. Take fewer "
+            "steps, or start with states and parameters like those that were fitted."
+        )
+    return result

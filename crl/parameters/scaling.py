@@ -105,6 +105,14 @@ class Scaling:
         linear = np.einsum("skd,kdf->skf", _with_ones(states), self.inertia)
         return _tensor(states), _tensor(self.inputs(as_differences(drives))), linear
 
+    def rest(self, inputs: Sequence[Floats]) -> torch.Tensor:
+        """[input, lag]: the networks' inputs at a steady 0, or at the mean where 0 is far from the data."""
+        rows = np.concatenate(inputs)
+        near = (rows.min(0) <= 0.1 * np.ptp(rows, axis=0)) & (rows.max(0) >= -0.1 * np.ptp(rows, axis=0))
+        return _tensor(
+            self.inputs(as_differences(np.tile(np.where(near, 0, rows.mean(0))[:, None], self.lag)))
+        )
+
     def transitions(
         self, states: Sequence[Floats], inputs: Sequence[Floats], groups: NDArray[np.intp]
     ) -> Transitions:

@@ -1,4 +1,4 @@
-"""A whole fit: which dynamics, how many parameters, and what held-out recordings say of the result."""
+"""A whole fit: which kind of model, how many parameters, and what held-out recordings say of the result."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,15 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crl.parameters import choice, fitting, lattice
+from crl.parameters import choice, fitting, lattice, logs
 from crl.parameters.architecture import Architecture
 from crl.parameters.curves.fitting import MOST_VARIABLES, CurveFit, fit_curves
 from crl.parameters.curves.model import CurveModel
 from crl.parameters.diagnosis import Diagnosis
+from crl.parameters.encoder import Encoder
 from crl.parameters.lag import choose_lag
 from crl.parameters.measurements import Mask, Measurements
 from crl.parameters.network import Network
 from crl.parameters.outcome import Settings
+from crl.parameters.refining import refine
 from crl.parameters.scaling import Scaling
 from crl.parameters.steps import StepModel, as_tokens
 from crl.parameters.transitions import Sizes
@@ -24,6 +26,7 @@ from crl.parameters.trust import Fold, Norms, compare_with_pca, find_norms
 from crl.training import Trainer, isolated
 from crl.training.job import Job
 
+FRAMES_FOR_ANY_LAG = 6
 _FIRST_SIZE, _LARGEST_SIZE = 3, 8
 _WORTH_A_PARAMETER = 0.05  # The share of the held-out error that one more must remove,
 _NEGLIGIBLE = 0.002  # and the share of the error without any.
@@ -42,6 +45,7 @@ class Problem(NamedTuple):
     n_restarts: int
     settings: Settings
     seed: int
+    find_resets: bool
 
 
 class Solution(NamedTuple):
@@ -54,7 +58,18 @@ class Solution(NamedTuple):
 def solve(problem: Problem, job: Job) -> tuple[Solution, Norms]:
     data = problem.even or problem.recorded
     assert data is not None
+    owner, resets = np.arange(len(data)), 0
     if problem.even is not None:
+        if problem.find_resets:
+            even, owner, resets = logs.without_resets(
+                problem.even, problem.sizes.lag + 2 if problem.sizes.lag else FRAMES_FOR_ANY_LAG
+            )
+            problem = (
+                problem._replace(even=even, recorded=None, reason="the recordings hold resets")
+                if resets
+                else problem
+            )
+        assert problem.even is not None
         lag = problem.sizes.lag or choose_lag(*as_tokens(problem.even, problem.sizes))
         for n, x in enumerate(problem.even.values):
             if len(x) < lag + 2:
@@ -83,15 +98,48 @@ def solve(problem: Problem, job: Job) -> tuple[Solution, Norms]:
             break
         best = more
 
-    with isolated(problem.seed), torch.no_grad():
-        train = best.folds[0].train
+    best = best._replace(diagnosis=replace(best.diagnosis, reason=problem.reason, resets=resets))
+    best, norms = _measure(best, problem.seed)
+    return best._replace(
+        folds=[fold._replace(places=np.unique(owner[fold.places])) for fold in best.folds]
+        if resets
+        else best.folds
+    ), norms
+
+
+def continue_with(
+    model: StepModel,
+    diagnosis: Diagnosis,
+    even: Measurements,
+    find_resets: bool,
+    steps: int,
+    seed: int,
+    job: Job,
+) -> tuple[Solution, Norms]:
+    """The checks of what the parameters mean stay as they were, since that does not change."""
+    resets, trainer = 0, Trainer("", job)
+    if find_resets:
+        even, _, resets = logs.without_resets(even, model.sizes.lag + 2)
+    model = refine(model, even, steps, trainer)
+    diagnosis = replace(diagnosis, resets=resets, stop_reason=trainer.stop_reason)
+    return _measure(Solution(model, trainer.history, diagnosis, [_fold(model, even)]), seed)
+
+
+def _measure(best: Solution, seed: int) -> tuple[Solution, Norms]:
+    """What the held-out recordings say of it."""
+    with isolated(seed), torch.no_grad():
+        train, feedback = best.folds[0].train, None
+        if isinstance(best.model, StepModel):
+            model = best.model.calibrated(train, best.folds[0].held)
+            best = best._replace(model=model, folds=[best.folds[0]._replace(model=model)])
+            feedback = logs.feedback(*as_tokens(train, model.sizes), model.sizes.lag)
         params = [
             best.model.read(part.select(range(min(len(part), _MOST_SURVEYED)))).params
             for part in (train, best.folds[0].held)
         ]
         norms = find_norms(best.folds, np.concatenate(params))
         error, pca_error = compare_with_pca(best.folds)
-    diagnosis = replace(best.diagnosis, reason=problem.reason, error=error, pca_error=pca_error)
+    diagnosis = replace(best.diagnosis, error=error, pca_error=pca_error, feedback=feedback)
     return best._replace(diagnosis=diagnosis), norms
 
 
@@ -101,6 +149,10 @@ def _choose_dynamics(problem: Problem, count: int, job: Job) -> tuple[Problem, C
         return problem, None
     if len(problem.recorded) > problem.recorded.groups.max() + 1:
         return problem._replace(recorded=None, reason="the trajectories are windows of longer ones"), None
+    if choice.is_steered(problem.even):
+        return problem._replace(
+            recorded=None, reason="an input changes at most steps, as a controller's does"
+        ), None
     with isolated(problem.seed):
         sizes = problem.sizes._replace(params=count)
         to_beat, reason = choice.try_one_step(problem.even, sizes, problem.settings.max_steps)
@@ -136,13 +188,21 @@ def _fit_steps(problem: Problem, even: Measurements, count: int, job: Job) -> So
         network = problem.architecture.build(sizes)
         rules = problem.rules(sizes)
         network.decoder.rules = None if rules is None else rules.to(torch.get_default_device())
+        if isinstance(network.encoder, Encoder) and sizes.inputs:
+            network.encoder.rest = scaling.rest(drives)
         return network
 
     steps = scaling.transitions(states, drives, even.groups)
     result = fitting.fit(steps, build, problem.recipe, problem.n_restarts, problem.settings, job)
-    model = StepModel(result.network.cpu(), scaling, lattice.usual_step(even))
-    held = np.isin(even.groups, result.held_out)
-    fold = Fold(
+    model = StepModel(
+        result.network.cpu(), scaling, lattice.usual_step(even), result.rivals, split=result.split
+    )
+    return Solution(model, result.history, result.diagnosis, [_fold(model, even)])
+
+
+def _fold(model: StepModel, even: Measurements) -> Fold:
+    assert model.split is not None
+    held = np.isin(even.groups, model.split.held_out)
+    return Fold(
         model, even.select(np.flatnonzero(~held)), even.select(np.flatnonzero(held)), np.flatnonzero(held)
     )
-    return Solution(model, result.history, result.diagnosis, [fold])

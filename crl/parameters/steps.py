@@ -1,27 +1,38 @@
 """The fitted one-step model, as the estimator uses it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
+from crl.estimator import with_weights
 from crl.parameters import lattice
 from crl.parameters.architecture import Architecture
 from crl.parameters.dynamics import Dynamics
-from crl.parameters.encoder import Posterior
 from crl.parameters.fitted import Band, Rates, Reading
+from crl.parameters.fitting import Split
 from crl.parameters.measurements import Measurements
 from crl.parameters.network import Network
+from crl.parameters.rivals import Rival
 from crl.parameters.rollout import Start, roll_out
 from crl.parameters.scaling import Scaling, as_differences, cut_windows
+from crl.parameters.spread import Spread
 from crl.parameters.transitions import Sizes, Transitions
 from crl.storage.encoding import Tree
+from crl.training import isolated
 from crl.validation import Floats
 
 _FARTHEST = 1e6  # In standard deviations of the data that was fitted.
-_DRAWS, _WIDEST = 32, 100.0  # A drawn future is held within that many standard deviations.
+_DRAWS = 32
+# Of the calibration: its starts times the tokens, the steps that it looks ahead, and the fewest that it knows.
+_MOST_NUMBERS, _HORIZON, _FEW_STEPS = 900, 25, 5
+_SURVEYED, _MOST_FRAMES = 500, 500
 _TRAJECTORIES_AT_ONCE = 64
 _SEARCH_STEPS = 30
 
@@ -36,12 +47,31 @@ class StepModel:
     network: Network
     scaling: Scaling
     step: float = 1.0  # The time between frames.
+    rivals: tuple[Rival, ...] = ()
+    spread: Spread | None = None  # None until it is calibrated, and in a model of format 1 or 2.
+    split: Split | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "members"}
 
     @property
     def sizes(self) -> Sizes:
         return self.network.decoder.sizes
 
+    def dynamics(self, frame: tuple[int, ...], rival: Rival | None = None) -> Dynamics:
+        with isolated(0), torch.no_grad():
+            return Dynamics(*(rival or Rival.of(self.network)), self.scaling, frame)
+
+    @cached_property
+    def members(self) -> list[Dynamics]:
+        """The kept restart first."""
+        return [self.dynamics((self.sizes.outputs,), rival) for rival in (None, *self.rivals)]
+
     def to_tree(self) -> Tree:
+        def rival_tree(rival: Rival) -> Tree:
+            architecture = Architecture.of(Network(self.network.encoder, rival.decoder)).to_tree()
+            return {"architecture": architecture, "decoder": rival.decoder.state_dict(), "remix": rival.remix}
+
         return {
             "architecture": Architecture.of(self.network).to_tree(),
             "rules": self.network.decoder.rules,
@@ -49,14 +79,29 @@ class StepModel:
             "network": self.network.state_dict(),
             "scaling": self.scaling.to_tree(),
             "step": self.step,
+            "rivals": list(map(rival_tree, self.rivals)),
+            "spread": self.spread and self.spread.to_tree(),
+            "split": self.split and {"count": self.split.count, "held_out": self.split.held_out},
         }
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "StepModel":
-        network = Architecture(**tree["architecture"]).build(Sizes.from_tree(tree["sizes"]))
-        network.decoder.rules = tree["rules"]
-        network.load_state_dict(tree["network"])
-        return cls(network.eval(), Scaling.from_tree(tree["scaling"]), tree["step"])
+        def build(own: Tree) -> Network:
+            network = Architecture(**own["architecture"]).build(Sizes.from_tree(tree["sizes"]))
+            network.decoder.rules = tree["rules"]
+            return network
+
+        return cls(
+            with_weights(build(tree), tree["network"]),
+            Scaling.from_tree(tree["scaling"]),
+            tree["step"],
+            tuple(
+                Rival(with_weights(build(own).decoder, own["decoder"]), own["remix"])
+                for own in tree["rivals"]
+            ),
+            tree["spread"] and Spread.from_tree(tree["spread"]),
+            tree["split"] and Split(tree["split"]["count"], tree["split"]["held_out"]),
+        )
 
     def transitions(self, whole: Measurements) -> Transitions:
         """Of complete, even trajectories."""
@@ -72,7 +117,7 @@ class StepModel:
         posterior = self.network.infer(steps)
         squares = (self.network.predict(steps, posterior.mean).mean - steps.targets).square().mean((1, 2))
         place = np.searchsorted(np.unique(data.groups[owner]), data.groups)
-        found = (posterior.mean, _std(posterior), steps.mean_by_recording(squares[:, None])[:, 0].sqrt())
+        found = (posterior.mean, posterior.std, steps.mean_by_recording(squares[:, None])[:, 0].sqrt())
         return Reading(*(x.double().numpy()[place] for x in found))
 
     def graphs(self, data: Measurements) -> list[np.ndarray]:
@@ -83,10 +128,35 @@ class StepModel:
         assert graph is not None
         return np.split(graph.numpy(), steps.starts[1:].tolist())
 
-    def roll_out(self, start: Start, times: Floats | None) -> Floats:
-        if times is not None and not np.allclose(np.diff(times), self.step, rtol=0.02):
-            raise ValueError(f"This model takes steps of {self.step:g}, so times must be that far apart.")
-        return roll_out(Dynamics(self.network, self.scaling), start)
+    def roll_out(self, start: Start, times: Floats | None) -> Tensor:
+        self._check_times(times)
+        return roll_out(self.members[0], start)
+
+    def sample(self, start: Start, times: Floats | None, count: int, seed: int) -> Tensor:
+        self._check_times(times)
+        return self._spread.sample(self.members, start, count, torch.Generator().manual_seed(seed))
+
+    def calibrated(self, train: Measurements, held: Measurements) -> "StepModel":
+        """Learns where the data lies, and how far the held-out futures stray from the drawn ones."""
+        lag, some = self.scaling.lag, train.select(range(0, len(train), 1 + len(train) // _SURVEYED))
+        steps = self.transitions(some.until([_MOST_FRAMES] * len(some)))
+        rows = torch.cat([steps.states, F.pad(steps.inputs, (0, steps.states.shape[2] - lag))], 1)
+        usual = self.network.infer(steps).std.median(0).values.double().numpy()
+        spread = Spread.around(F.pad(rows, (0, 1), value=1.0).flatten(1), self.sizes.outputs, usual)
+        # A user may know the parameters from a few steps, or from many. Half of the starts stand for each.
+        count = max(2, min(_MOST_NUMBERS // self.sizes.tokens, 8 * len(held)))
+        chosen = held.select(np.arange(count) * len(held) // count)
+        chosen, lengths = replace(chosen, groups=np.arange(count)), np.array([len(x) for x in chosen.values])
+        horizon = int(np.clip(np.median(lengths) - lag - 3, 1, _HORIZON))
+        ends = lag + 1 + (torch.rand(count).numpy() * (lengths - lag - horizon).clip(1)).astype(np.intp)
+        ends = np.minimum(np.maximum(ends, lag + 3), lengths - 1)
+        firsts = np.where(np.arange(count) % 2, ends - lag - _FEW_STEPS, ends - _MOST_FRAMES).clip(0)
+        known = chosen.keep([slice(*pair) for pair in zip(firsts, ends, strict=True)])
+        whole = chosen.keep([slice(first, end + horizon) for first, end in zip(firsts, ends, strict=True)])
+        draws = spread.draw(self.members, self._start(known, whole), _DRAWS)
+        futures = [torch.tensor(x[len(seen) :]) for x, seen in zip(whole.values, known.values, strict=True)]
+        truth = pad_sequence(futures, batch_first=True, padding_value=torch.nan).numpy()
+        return replace(self, spread=spread.calibrated(draws, truth))
 
     def rates(self, data: Measurements) -> Rates:
         whole, owner = self._pieces(data)
@@ -120,7 +190,7 @@ class StepModel:
         if not (covered := np.isin(data.groups, data.groups[owner])).all():
             raise ValueError(
                 f"X[{covered.argmin()}] has too few time steps without a gap: each needs at least {least}. "
-                'Leave it out, or fit with dynamics="rollout".'
+                'Leave it out, or fit with kind="rollout".'
             )
         return whole, owner
 
@@ -146,11 +216,7 @@ class StepModel:
         return np.where(np.isnan(held), self.scaling.inputs.center[..., 0], held)
 
     def _likeliest(self, filled: Measurements, missing: Tensor) -> Measurements:
-        dynamics, lag, steps = (
-            Dynamics(self.network, self.scaling),
-            self.scaling.lag,
-            self.transitions(filled),
-        )
+        dynamics, lag, steps = self.members[0], self.scaling.lag, self.transitions(filled)
         frames, inputs = (torch.tensor(np.concatenate(part)) for part in (filled.values, filled.inputs))
         windows = (torch.arange(len(steps)) + lag * steps.recording)[:, None] + torch.arange(lag + 1)
         touched = missing[windows].any((1, 2))
@@ -162,9 +228,9 @@ class StepModel:
             return frames + change * missing * dynamics.unit.flatten()
 
         def objective() -> Tensor:
-            window = moved()[windows].mT.unflatten(1, (self.sizes.tokens, -1))
-            expected = dynamics(window[..., :-1], params, inputs[windows[:, :-1]].mT)[0]
-            errors = (window[..., -1] - expected) / dynamics.unit.where(dynamics.unit > 0, torch.inf)
+            window = moved()[windows]
+            errors = window[:, -1] - dynamics(window[:, :-1], params, inputs[windows[:, :-1]])
+            errors = errors / dynamics.unit.where(dynamics.unit > 0, torch.inf).flatten()
             loss = errors.square().log1p().sum()
             (change.grad,) = torch.autograd.grad(loss, change)
             return loss
@@ -175,30 +241,39 @@ class StepModel:
         return replace(filled, values=np.split(best.where(best.isfinite(), frames).numpy(), cuts))
 
     def _continue(self, known: Measurements, whole: Measurements) -> list[tuple[Floats, Floats]]:
-        """The median and the spread of futures that draw their parameters and their noise."""
-        lag, dynamics = self.scaling.lag, Dynamics(self.network, self.scaling)
+        """The median and the spread of drawn futures."""
         counts = [len(all_rows) - len(x) for all_rows, x in zip(whole.values, known.values, strict=True)]
         if not max(counts):
             return [(x[:0], x[:0]) for x in known.values]
-        posterior = self.network.infer(self.transitions(known))
-        params = torch.stack([posterior.sample() for _ in range(_DRAWS)]).flatten(0, 1)
-        past = torch.tensor(np.stack([x[-lag:].T for x in known.values])).unflatten(
-            1, (self.sizes.tokens, -1)
-        )
+        draws = self._spread.draw(self.members, self._start(known, whole), _DRAWS).numpy()
+        summaries = zip(np.median(draws, 0), draws.std(0, ddof=1), counts, strict=True)
+        return [(mean[:count], std[:count]) for mean, std, count in summaries]
+
+    def _start(self, known: Measurements, whole: Measurements) -> Start:
+        """From the end of each `known` trajectory, under the inputs with which `whole` goes on."""
+        lag, posterior = self.scaling.lag, self.network.infer(self.transitions(known))
         drives = [self._held(u)[len(x) - lag : -1] for u, x in zip(whole.inputs, known.values, strict=True)]
-        inputs = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, drives)), batch_first=True).mT
-        past, inputs, summaries = past.repeat(_DRAWS, 1, 1, 1), inputs.repeat(_DRAWS, 1, 1), []
-        low, high = (dynamics.center[..., 0] + sign * _WIDEST * dynamics.spread[..., 0] for sign in (-1, 1))
-        for t in range(max(counts)):
-            mean, noise = dynamics(past, params, inputs[..., t : t + lag])
-            shocks = torch.randn_like(mean[: len(mean) // 2])  # In opposite pairs, to steady the median.
-            frame = (mean + noise * torch.cat([shocks, -shocks])).nan_to_num().clamp(low, high)
-            past = torch.cat([past[..., 1:], frame[..., None]], 3)
-            futures = frame.view(_DRAWS, len(known), -1)
-            summaries.append(torch.stack([futures.quantile(0.5, 0), futures.std(0)]))
-        means, stds = torch.stack(summaries, 2).numpy()
-        return [(mean[:count], std[:count]) for mean, std, count in zip(means, stds, counts, strict=True)]
+        return Start(
+            torch.tensor(np.stack([x[-lag:] for x in known.values])),
+            posterior.mean.double(),
+            pad_sequence(list(map(torch.tensor, drives)), batch_first=True),
+            posterior.std.double(),
+        )
 
+    @property
+    def _spread(self) -> Spread:
+        """Without a calibration, the data is taken to fill a ball, and the draws to be right as they are."""
+        sizes = self.sizes
+        centre = F.pad(
+            torch.zeros(sizes.tokens + sizes.inputs, sizes.features * sizes.lag), (0, 1), value=1.0
+        )
+        return self.spread or Spread(
+            centre.view(1, -1).numpy(),
+            sizes.known**0.5 + 2,
+            np.ones((1, sizes.outputs)),
+            np.zeros(sizes.params),
+        )
 
-def _std(posterior: Posterior) -> Tensor:
-    return posterior.covariance.diagonal(dim1=1, dim2=2).sqrt()
+    def _check_times(self, times: Floats | None) -> None:
+        if times is not None and not np.allclose(np.diff(times), self.step, rtol=0.02):
+            raise ValueError(f"This model takes steps of {self.step:g}, so times must be that far apart.")

@@ -16,8 +16,10 @@ from crl.parameters.contacts import has_rare_events
 from crl.parameters.encoder import Encoder, expected_error, pool
 from crl.parameters.recentring import Recentring, moments
 from crl.parameters.sampler import Sampler
+from crl.parameters.separation import split_by_input
 from crl.parameters.transitions import Transitions
 from crl.training import Figures, Trainer, constant
+from crl.training.job import Job
 
 _RATE = 3e-3  # It stays constant through the search, so the deep network must be stable at it.
 # The bilinear fit has few weights, so it takes a high rate, and is cheap enough to try several times.
@@ -37,35 +39,8 @@ _MOST_STEPS_TO_SURVEY = 40_000  # Their slopes are all held in memory at once.
 
 def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Trainer, max_steps: int) -> int:
     """Returns the number of steps that it took, which is a measure of how hard the system is."""
-    job, recentring = trainer.job, Recentring(encoder)
-    sampler = Sampler(train, job.ranks.share(encoder.steps_per_batch), encoder.steps_per_recording)
-
-    def loss(_: None, nonlinear: str = "all", sharpening: bool = False) -> Tensor:
-        # Any earlier, recentring would shrink the slopes that have yet to find their parameter.
-        if sharpening:
-            recentring.apply()
-        batch = sampler.draw()
-        evidence = encoder(batch, nonlinear)
-        with torch.no_grad():  # As in expectation-maximisation, the posterior is held fixed.
-            posterior = pool(evidence, batch, reweightings=1)
-        squares = expected_error(evidence, posterior, batch)
-        if sharpening:
-            recentring.moments.copy_(job.ranks.mean(moments(posterior)))
-        encoder.floor.lerp_(job.ranks.mean(likelihood.floor_for(squares, batch.present)), _FLOOR_RATE)
-        nll = likelihood.negative_log_likelihood(squares, evidence.variance)
-        return likelihood.balanced_mean(
-            nll, evidence.variance, _SHARPENING_POWER if sharpening else 1, batch.present
-        )
-
-    def evaluate(nonlinear: str = "all", by_error: bool = False) -> Figures:
-        evidence = encoder(held, nonlinear)
-        posterior = pool(evidence, held, reweightings=1)
-        squares = expected_error(evidence, posterior, held)
-        bound = likelihood.negative_log_likelihood(squares, evidence.variance).mean()
-        bound += posterior.divergence() * held.n_recordings / squares.numel()
-        error = squares.mean().item()
-        return {"error": error, "score": math.log(error + _NEGLIGIBLE_ERROR**2) if by_error else bound.item()}
-
+    objective = _Objective(encoder, train, held, trainer.job)
+    loss, evaluate, recentring = objective.loss, objective.evaluate, objective.recentring
     sharpen = partial(loss, sharpening=True)
 
     def search(phase: str, nonlinear: str, steps: int, **options: Any) -> int:
@@ -108,6 +83,46 @@ def warm_up(encoder: Encoder, train: Transitions, held: Transitions, trainer: Tr
     return explored + steps
 
 
+def refine_encoder(
+    encoder: Encoder, train: Transitions, held: Transitions, trainer: Trainer, steps: int
+) -> None:
+    """Goes on from the present weights, and leaves the parameters' coordinates alone."""
+    objective = _Objective(encoder, train, held, trainer.job)
+    trainer.run("refine encoder", encoder, objective.loss, objective.evaluate, steps=steps, rate=_RATE / 2)
+
+
+class _Objective:
+    def __init__(self, encoder: Encoder, train: Transitions, held: Transitions, job: Job) -> None:
+        self.encoder, self.held, self.ranks, self.recentring = encoder, held, job.ranks, Recentring(encoder)
+        self.sampler = Sampler(train, job.ranks.share(encoder.steps_per_batch), encoder.steps_per_recording)
+
+    def loss(self, _: None, nonlinear: str = "all", sharpening: bool = False) -> Tensor:
+        # Any earlier, recentring would shrink the slopes that have yet to find their parameter.
+        if sharpening:
+            self.recentring.apply()
+        batch = self.sampler.draw()
+        evidence = self.encoder(batch, nonlinear)
+        with torch.no_grad():  # As in expectation-maximisation, the posterior is held fixed.
+            posterior = pool(evidence, batch, reweightings=1)
+        squares = expected_error(evidence, posterior, batch)
+        if sharpening:
+            self.recentring.moments.copy_(self.ranks.mean(moments(posterior)))
+        self.encoder.floor.lerp_(self.ranks.mean(likelihood.floor_for(squares, batch.present)), _FLOOR_RATE)
+        nll = likelihood.negative_log_likelihood(squares, evidence.variance)
+        return likelihood.balanced_mean(
+            nll, evidence.variance, _SHARPENING_POWER if sharpening else 1, batch.present
+        )
+
+    def evaluate(self, nonlinear: str = "all", by_error: bool = False) -> Figures:
+        evidence = self.encoder(self.held, nonlinear)
+        posterior = pool(evidence, self.held, reweightings=1)
+        squares = expected_error(evidence, posterior, self.held)
+        bound = likelihood.negative_log_likelihood(squares, evidence.variance).mean()
+        bound += posterior.divergence() * self.held.n_recordings / squares.numel()
+        error = squares.mean().item()
+        return {"error": error, "score": math.log(error + _NEGLIGIBLE_ERROR**2) if by_error else bound.item()}
+
+
 def _stalled(scores: Sequence[float]) -> bool:
     """Whether the second half of the phase lowered the held-out error by less than 5%."""
     split = len(scores) // 2
@@ -133,7 +148,7 @@ def _align(encoder: Encoder, survey: Transitions) -> None:
     if count == 0 or not slopes.isfinite().all():
         return
     remix = torch.eye(sizes.params)
-    remix[:count, :count] = sparsest_remix(slopes[:, :count].unflatten(2, (sizes.tokens, -1)))
+    remix[:count, :count] = sparsest_remix(split_by_input(encoder, survey)[:, :count])
     posterior, inverse = encoder.infer(survey), remix.inverse()
     covariance = posterior.mean.T.cov(correction=0) + posterior.covariance.mean(0)
     remix *= (inverse.T @ covariance @ inverse).diag().sqrt()[:, None]

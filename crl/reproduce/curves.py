@@ -42,7 +42,7 @@ def _hold_out(curves: Curves, seed: int, folds: int, textbook: bool) -> Figures:
         inputs = curves.inputs and test.inputs
         model = ParameterVAE(curves.n_params, seed=seed)
         model.fit(train.values, inputs=curves.inputs and train.inputs, times=train.times)
-        rollouts += model.dynamics_ == "rollout"
+        rollouts += model.kind_ == "rollout"
         for rows in (test.every(3, phase) for phase in range(3)):
             shown = test.hide(rows)
             found = {

@@ -13,7 +13,7 @@ from crl.reproduce.scoring import score
 from crl.systems import Simulation, simulate
 from crl.training import check_device
 
-_SETTINGS: dict[str, Any] = {"max_steps": 700, "dynamics": "one_step"}
+_SETTINGS: dict[str, Any] = {"max_steps": 700, "kind": "one_step"}
 _STORY = """\
 A particle on a spring that is slack near the origin. Each trajectory has its own stiffness k and
 dampings c_x and c_y. The model sees x, y, vx and vy, and is told only that there are three constants."""

@@ -72,7 +72,7 @@ def fit_ball_drops(seed: int, data: Path) -> Figures:
     return {
         "against drag": _rank(found[known], circumference**2 / weight),
         "between drops": _rank(found[0::2], found[1::2]),
-        "rollouts": model.dynamics_ == "rollout",
+        "rollouts": model.kind_ == "rollout",
         "gain": model.diagnose().gain,
         "trusted": model.diagnose().trusted.sum(),
     }

@@ -172,7 +172,7 @@ def details(model: ParameterVAE, data: Dataset, values: Floats, graphs: np.ndarr
         plots.plot_graph(graphs[:, shown][..., [*shown, *others]], rows, columns, figure.subplots())
         part = f" These are the {len(shown)} on which the parameters act most." * (len(shown) < len(tokens))
         yield to_picture(figure), f"What each variable's next value depends on.{part}"
-    if len(model.history_) and model.dynamics_ == "one_step":
+    if len(model.history_) and model.kind_ == "one_step":
         figure = new_figure(7.5, 5.5)
         plots.plot_training(model, figure.subplots(3, sharex=True))
         yield (

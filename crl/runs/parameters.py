@@ -50,7 +50,7 @@ def fit(
     schemas: list[Schema] = []
     views = read(recorded, True), read(even, False)
     folds = model._fit(*views, obstacle, schemas[0], checkpoint, dist.is_initialized())
-    taken = recorded if model.dynamics_ == "rollout" else even
+    taken = recorded if model.kind_ == "rollout" else even
     assert taken is not None
     return taken, folds
 
@@ -62,7 +62,7 @@ def answer(model: ParameterVAE, data: Dataset, folds: Sequence[Fold] = ()) -> An
 
 
 def _answer(model: ParameterVAE, data: Dataset, folds: Sequence[Fold]) -> Answer:
-    smooth, fitted, diagnosis = model.dynamics_ == "rollout", model._model, model.diagnose()
+    smooth, fitted, diagnosis = model.kind_ == "rollout", model._model, model.diagnose()
     times = data.times if smooth else _even_times(data, fitted.step)
     X = [x.reshape(len(x), *model._schema.frame) for x in data.X]
     read = model._read(X, data.inputs, times, data.groups)
@@ -124,7 +124,7 @@ def _answer(model: ParameterVAE, data: Dataset, folds: Sequence[Fold]) -> Answer
         diagnosis=diagnosis,
         least_restart_agreement=LEAST_RESTART_AGREEMENT,
         least_half_agreement=LEAST_HALF_AGREEMENT,
-        most_start_dependence=MOST_START_DEPENDENCE[model.dynamics_],
+        most_start_dependence=MOST_START_DEPENDENCE[model.kind_],
         plots=list(draw.details(model, data, table[names].to_numpy(), graphs)),
     )
     return Answer(PARAMETERS, table, page, [headline, *diagnosis.describe_choice(), *findings])

@@ -43,6 +43,15 @@ def _from_version_1(kind: str, tree: Any) -> Any:
 
 
 def _from_version_2(kind: str, tree: Any) -> Any:
+    if kind == "ParameterVAE":
+        settings = {"kind" if name == "dynamics" else name: value for name, value in tree["settings"].items()}
+        added = (
+            {"rivals": [], "spread": None, "split": None}
+            if tree["diagnosis"]["dynamics"] == "one_step"
+            else {}
+        )
+        diagnosis = tree["diagnosis"] | {"feedback": None, "resets": 0}
+        return tree | {"settings": settings, "model": tree["model"] | added, "diagnosis": diagnosis}
     if kind == "MechanismMoE":
         # Signatures and the check need the recordings, so such a model relies on its network alone.
         diagnosis = tree["diagnosis"] | {"check": None, "experts_hold": True}

@@ -110,18 +110,18 @@ class CurveModel:
         graph = self.graph()
         return [np.tile(graph, (len(t) - 1, 1, 1)) for t in data.times]
 
-    def roll_out(self, start: Start, times: Floats | None) -> Floats:
+    def roll_out(self, start: Start, times: Floats | None) -> Tensor:
         """The start is the one that comes nearest to the given frame. A first value is linear in it."""
-        rollouts, (count, _, steps) = self.ensemble.rollouts, start.inputs.shape
+        rollouts, (count, steps, _) = self.ensemble.rollouts, start.inputs.shape
         times = (self.units.origin or 0) + self.step * np.arange(steps + 1) if times is None else times
         values = np.full((count, steps + 1, self.sizes.outputs), np.nan)
-        values[:, 0] = start.frames.reshape(count, -1)
-        inputs = np.pad(start.inputs.swapaxes(1, 2), ((0, 0), (0, 1), (0, 0)), constant_values=np.nan)
+        values[:, 0] = start.frames[:, 0].numpy()
+        inputs = np.pad(start.inputs.numpy(), ((0, 0), (0, 1), (0, 0)), constant_values=np.nan)
         batch = self.units.batch(Measurements([*values], [times] * count, [*inputs], np.arange(count))).take(
             None
         )
         latents = torch.zeros(1, count, 1, rollouts.latents)
-        params = self.axes.center + (start.params * self.axes.used) @ self.axes.matrix.T
+        params = self.axes.center + (start.params.numpy() * self.axes.used) @ self.axes.matrix.T
         latents[0, :, 0, : self.sizes.params] = torch.tensor(params)
         free, edges = torch.eye(rollouts.latents)[self.sizes.params :], rollouts.edges(members=self._own)
         first = rollouts(latents + torch.cat([0 * free[:1], free]), batch, edges, self._own)[:, 0, ..., 0]
@@ -133,7 +133,7 @@ class CurveModel:
             slopes @ slopes.mT + _START_NOISE**2 * torch.eye(len(free)), slopes @ missed.float()
         )
         curves = rollouts(latents + moves.mT @ free, batch, edges, self._own)[0, 0].mT.double().numpy()
-        return self.units.natural(curves[:, 1:]).reshape(count, steps, self.sizes.tokens, -1)
+        return torch.tensor(self.units.natural(curves[:, 1:]))
 
     def times_to_draw(self, times: Floats) -> Floats:
         """Without inputs these are the knots, between which a fast state would show the solver's steps."""

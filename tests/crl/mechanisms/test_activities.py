@@ -43,7 +43,7 @@ def test_a_new_person_keeps_every_regime(model, seed):
 
 @pytest.mark.parametrize("name", ["sit", "stand"])
 def test_an_offset_does_not_explain_a_lone_posture_away(model, name):
-    assert accuracy(model, X[np.array(LABELS == name)] + 0.05, name) > 0.99
+    assert accuracy(model, X[np.array(name == LABELS)] + 0.05, name) > 0.99
 
 
 def test_two_postures_are_told_apart_under_an_offset_as_large_as_their_gap(model):

@@ -32,5 +32,5 @@ def fitted():
 @pytest.fixture
 def quick():
     return lambda n_params=2, **settings: ParameterVAE(
-        n_params, **{"dynamics": "one_step", "max_steps": 4, "n_restarts": 1, **settings}
+        n_params, **{"kind": "one_step", "max_steps": 4, "n_restarts": 1, **settings}
     )

@@ -48,7 +48,7 @@ def quick(n_params=1, **settings):
 def test_the_parameter_follows_the_rate_and_is_trusted(model):
     assert spearmanr(model.transform(NEW, times=NEW_TIMES)[:, 0], NEW_RATE).statistic < -0.95
     diagnosis = model.diagnose()
-    assert (model.dynamics_, diagnosis.good_fit) == ("rollout", True)
+    assert (model.kind_, diagnosis.good_fit) == ("rollout", True)
     assert diagnosis.error < min(0.03, diagnosis.pca_error)
     assert "the rollout model, because the times are uneven" in diagnosis.verdict
 
@@ -137,13 +137,13 @@ def test_a_log_scale_keeps_predictions_positive_and_refuses_negative_values():
         quick(log_scale=["y"]).fit(TRUE, times=TIMES)
 
 
-@pytest.mark.parametrize("dynamics", ["one_step", "rollout"])
-def test_both_models_answer_everything_for_objects_with_inputs(dynamics):
+@pytest.mark.parametrize("kind", ["one_step", "rollout"])
+def test_both_models_answer_everything_for_objects_with_inputs(kind):
     rng = np.random.default_rng(0)
     states, inputs = rng.normal(size=(8, 12, 2, 2)).cumsum(1), rng.normal(size=(8, 12, 1))
-    model = quick(2, dynamics=dynamics, lag=1, n_restarts=1, forbid=[(0, 1)]).fit(states, inputs)
+    model = quick(2, kind=kind, lag=1, n_restarts=1, forbid=[(0, 1)]).fit(states, inputs)
     states[:, 4, 0] = np.nan
-    assert model.dynamics_ == dynamics
+    assert model.kind_ == kind
     assert np.isfinite(model.reconstruct(states, inputs)).all()
     assert model.forecast(states, 3, inputs, future_inputs=inputs[:, :3]).upper.shape == (8, 3, 2, 2)
     assert model.rollout(states[:, :1], [0, 0], 3, inputs).shape == (8, 3, 2, 2)
@@ -175,7 +175,7 @@ def test_pipelines_and_searches_pass_the_times_on():
 @pytest.mark.slow
 def test_noisy_even_curves_get_rollouts_and_the_right_number_of_parameters():
     model = ParameterVAE("auto", max_steps=150).fit(decays(40, 0, even=True)[0])
-    assert (model.dynamics_, model.n_params_) == ("rollout", 1)
+    assert (model.kind_, model.n_params_) == ("rollout", 1)
     assert "one-step model's error" in model.diagnose().reason
 
 
@@ -200,7 +200,7 @@ def test_rollouts_prune_the_edges_that_are_not_there():
     rng, t = np.random.default_rng(0), np.linspace(0, 5, 15)
     rate, speed = rng.uniform(0.3, 1, (2, 40, 1))
     X = np.stack([np.exp(-rate * t), np.tanh(speed * t)], 2) + rng.normal(0, 0.02, (40, 15, 2))
-    model = ParameterVAE(2, dynamics="rollout").fit(X)
+    model = ParameterVAE(2, kind="rollout").fit(X)
     acts_on = model.local_graphs(X)[0, 0, :, 2:]
     assert acts_on.sum(0).tolist() == acts_on.sum(1).tolist() == [1, 1]
     assert abs(spearmanr(model.transform(X)[:, acts_on[0].argmax()], rate).statistic) > 0.95
@@ -215,7 +215,7 @@ def test_the_one_step_model_fills_gaps_forecasts_and_knows_noise():
     X, times = np.stack(states, 1), 0.3 * np.arange(20)
     model = ParameterVAE(1, n_restarts=1, max_steps=120).fit(X[:80], times=times, names=["x", "v"])
     new = X[80:]
-    assert model.dynamics_ == "one_step"
+    assert model.kind_ == "one_step"
     assert np.std(model.reconstruct(np.where(np.arange(20)[:, None] % 3 == 1, np.nan, new)) - new) < 0.03
     skipped = np.delete(np.arange(20), [5, 6])
     np.testing.assert_allclose(

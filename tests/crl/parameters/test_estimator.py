@@ -169,7 +169,7 @@ def test_bad_data(quick, arguments, message):
         ("n_params", 2.5),
         ("decoder", "gru"),
         ("recipe", None),
-        ("dynamics", "ode"),
+        ("kind", "ode"),
         ("log_scale", True),
         ("lag", 0),
         ("lag", "two"),
