@@ -11,6 +11,7 @@ from crl.parameters import likelihood
 from crl.parameters.decoders import AdditiveSpartan, Decoder
 from crl.parameters.frozen import MOST_SOURCES, FrozenSpartan
 from crl.parameters.scaling import Scaling, as_differences
+from sparse_attn.ops import recurrence
 
 
 class Dynamics(nn.Module):
@@ -40,7 +41,7 @@ class Dynamics(nn.Module):
             FrozenSpartan(decoder) if small and isinstance(decoder, AdditiveSpartan) else _Whole(decoder)
         )
         for name, array in zip(("reading", "offsets"), _fold(scaling), strict=True):
-            self.register_buffer(name, torch.tensor(array))
+            self.register_buffer(name, torch.tensor(array).contiguous())
         self.register_buffer("unit", torch.tensor(scaling.unit))
         self.register_buffer("centre", torch.tensor(scaling.states.center[..., 0]).flatten())
         self.register_buffer("spread", torch.tensor(scaling.states.spread[..., 0]).flatten())
@@ -61,7 +62,7 @@ class Dynamics(nn.Module):
                 f"{[list(part.shape) for part in (history, params, inputs)]}."
             )
         kind = self.unit.dtype
-        frame = self.step(history.flatten(2).to(kind), self.prepare(params), inputs.to(kind))[0]
+        frame = self.unroll(history.flatten(2).to(kind), self.prepare(params), inputs.to(kind))
         return frame.view(batch, *self.frame).to(history.dtype if history.is_floating_point() else kind)
 
     def prepare(self, params: Tensor) -> Tensor:
@@ -77,8 +78,29 @@ class Dynamics(nn.Module):
         sizes, unit = self.sizes, self.unit
         read = torch.addmm(self.offsets, torch.cat([history, inputs], 2).flatten(1), self.reading)
         sources = read[:, sizes.outputs :].to(prepared.dtype).view(len(read), sizes.tokens + sizes.inputs, -1)
-        mean, log_scale = self.decoder(sources, prepared)
+        cell = self._cell()
+        mean, log_scale = (
+            self.decoder(sources, prepared) if cell is None else recurrence.predict(cell, sources, prepared)
+        )
         return torch.addcmul(read[:, : sizes.outputs], unit.view(-1), mean.flatten(1)), log_scale, sources
+
+    def unroll(self, history: Tensor, prepared: Tensor, inputs: Tensor) -> Tensor:
+        """As `step`, for as long as `inputs` [batch, lag + step - 1, input] lasts. Returns [batch, step, variable]."""
+        if (cell := self._cell()) is not None and recurrence.can_unroll(cell, history, prepared, inputs):
+            return recurrence.unroll(cell, history, prepared, inputs)
+        frames = []
+        for t in range(inputs.shape[1] - self.sizes.lag + 1):
+            frames.append(self.step(history, prepared, inputs[:, t : t + self.sizes.lag])[0][:, None])
+            history = torch.cat([history[:, 1:], frames[-1]], 1)
+        return torch.cat(frames, 1)
+
+    def _cell(self) -> recurrence.Cell | None:
+        decoder = self.decoder
+        return (
+            decoder.cell(self.reading, self.offsets, self.unit)
+            if isinstance(decoder, FrozenSpartan)
+            else None
+        )
 
     def noise(self, log_scale: Tensor) -> Tensor:
         """[batch, variable], in the user's units."""
@@ -86,7 +108,7 @@ class Dynamics(nn.Module):
 
 
 class _Whole(nn.Module):
-    """Any decoder, with the arguments of `FrozenSpartan`."""
+    """Any decoder, with the arguments of `recurrence.predict`."""
 
     def __init__(self, decoder: Decoder) -> None:
         super().__init__()

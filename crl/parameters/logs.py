@@ -10,7 +10,9 @@ from crl.parameters.scaling import Standard, as_differences, cut_windows
 from crl.validation import Floats
 
 _MOST_STEPS, _CHUNK, _ROUNDS, _RIDGE = 6000, 20_000, 5, 1e-3
-_UNUSUAL = 8.0  # Typical errors of a smooth prediction, from which a step is a jump.
+_UNUSUAL = (
+    8.0  # Typical errors of a smooth prediction, from which a step is a jump. One variable needs twice that.
+)
 _FAR, _NEAR = (
     0.25,
     0.05,
@@ -33,11 +35,14 @@ def find_resets(even: Measurements) -> list[Mask] | None:
     known = np.hstack([before, np.concatenate([u[:-1] for u in even.inputs])])
     change = change[:, moving] / spread[moving]
     errors = np.abs(_robust_errors(Standard.of(known)(known), change))
-    sizes = np.minimum(errors, np.abs(change)) * (errors > _UNUSUAL * 1.48 * np.median(errors, 0))
-    resets, jumps = np.mean(sizes > _FAR, 1) > 0.5, (sizes > _NEAR).any(1)
+    sizes, usual = np.minimum(errors, np.abs(change)), 1.48 * np.median(errors, 0)
+    resets, jumps = (
+        np.mean((sizes > _FAR) & (errors > _UNUSUAL * usual), 1) > 0.5,
+        ((sizes > _NEAR) & (errors > 2 * _UNUSUAL * usual)).any(1),
+    )
     # Some resets land near where they left. If few jumps are of another kind, these are such resets.
     if resets.sum() >= _LEAST_RESETS and jumps.sum() <= 3 * resets.sum():
-        resets = jumps
+        resets |= jumps
     if not resets.any() or resets.mean() > _MOST_RESETS:
         return None
     return [

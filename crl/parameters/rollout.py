@@ -91,11 +91,7 @@ def as_tensor(values: Any, name: str, missing: bool = False) -> Tensor:
 
 def roll_out(dynamics: Dynamics, start: Start) -> Tensor:
     """Returns [trajectory, step, variable]."""
-    history, lag, params, frames = start.frames, start.frames.shape[1], dynamics.prepare(start.params), []
-    for inputs in start.inputs.unfold(1, lag, 1).mT.unbind(1):
-        frames.append(frame := dynamics.step(history, params, inputs)[0][:, None])
-        history = frame if lag == 1 else torch.cat([history[:, 1:], frame], 1)
-    result = torch.cat(frames, 1)
+    result = dynamics.unroll(start.frames, dynamics.prepare(start.params), start.inputs)
     if not (finite := result.isfinite().all(2)).all():
         step = int(finite.all(0).int().argmin())
         raise ValueError(

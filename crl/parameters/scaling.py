@@ -118,9 +118,12 @@ class Scaling:
     ) -> Transitions:
         order = np.argsort(groups, kind="stable")
         past, drives, change = cut_windows([states[n] for n in order], [inputs[n] for n in order], self.lag)
+        return self.steps(past, drives, change, np.bincount(groups, [len(x) - self.lag for x in states]))
+
+    def steps(self, past: Floats, drives: Floats, change: Floats, counts: np.ndarray) -> Transitions:
+        """From what `cut_windows` gives, and the steps of each recording."""
         tokens, known, linear = self.read(past, drives)
         targets = np.divide(change - linear, self.unit, out=np.zeros_like(change), where=self.unit > 0)
-        counts = np.bincount(groups, [len(x) - self.lag for x in states])
         return Transitions(tokens, known, _tensor(targets), torch.as_tensor(counts).long())
 
 

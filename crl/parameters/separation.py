@@ -34,22 +34,35 @@ def split_by_input(encoder: Encoder, steps: Transitions) -> Tensor:
     return torch.cat([idle, *(slopes(torch.where(one, steps.inputs, rest)) - idle for one in own)], 2)
 
 
-@torch.no_grad()
 def confirm(criterion: Identifiability, network: Network, survey: Transitions) -> Identifiability:
     """Keeps what the graphs tell apart where the slopes agree, and adds what an input tells apart."""
-    encoder, used = network.encoder, ~criterion.unused
-    if not isinstance(encoder, Encoder) or not network.decoder.takes_rules or used.sum() < 2:
+    used = ~criterion.unused
+    if not isinstance(network.encoder, Encoder) or not network.decoder.takes_rules or used.sum() < 2:
         return criterion
-    rows = torch.arange(0, len(survey), 1 + len(survey) // _MOST_STEPS)
-    steps, carry = survey.rows(rows), _warp_slopes(network, survey)[survey.recording[rows]]
-    whole = encoder(steps).slopes.unflatten(2, (encoder.sizes.tokens, -1))
-    apart = ~criterion.mixed_with & _apart(torch.einsum("spq,sqkf->spkf", carry, whole))
-    if encoder.rest is not None:
-        apart |= _apart(torch.einsum("spq,sqkf->spkf", carry, split_by_input(encoder, steps)))
+    apart = (~criterion.mixed_with & _told_apart(network, survey, False)) | apart_by_input(network, survey)
     mixed = np.outer(used, used) & ~apart & ~np.eye(len(used), dtype=bool)
-    return Identifiability(
-        used & ~criterion.undecided & ~mixed.any(1), criterion.unused, criterion.undecided, mixed
+    identifiable = used & ~criterion.undecided & ~mixed.any(1)
+    return Identifiability(identifiable, criterion.unused, criterion.undecided, mixed)
+
+
+def apart_by_input(network: Network, survey: Transitions) -> NDArray[np.bool_]:
+    """[i, j]: whether i acts somewhere without j, once what each input adds is set apart. False without inputs."""
+    if getattr(network.encoder, "rest", None) is None:
+        return np.zeros((network.encoder.sizes.params,) * 2, bool)
+    return _told_apart(network, survey, True)
+
+
+@torch.no_grad()
+def _told_apart(network: Network, survey: Transitions, by_input: bool) -> NDArray[np.bool_]:
+    encoder, rows = network.encoder, torch.arange(0, len(survey), 1 + len(survey) // _MOST_STEPS)
+    assert isinstance(encoder, Encoder)
+    steps, carry = survey.rows(rows), _warp_slopes(network, survey)[survey.recording[rows]]
+    slopes = (
+        split_by_input(encoder, steps)
+        if by_input
+        else encoder(steps).slopes.unflatten(2, (encoder.sizes.tokens, -1))
     )
+    return _apart(torch.einsum("spq,sqkf->spkf", carry, slopes))
 
 
 def _warp_slopes(network: Network, survey: Transitions) -> Tensor:

@@ -110,8 +110,8 @@ class Spread(NamedTuple):
         anchors, ignorance = torch.from_numpy(self.anchors), _NOVELTY_NOISE * unit * normal(variables)
         low, high = (dynamics.centre + sign * _WIDEST * dynamics.spread for sign in (-1, 1))
         low, high, frames, novelties = low.minimum(history[:, -1]), high.maximum(history[:, -1]), [], []
-        for drives in inputs.unfold(1, lag, 1).mT.unbind(1):
-            mean, log_scale, sources = dynamics.step(history, params, drives)
+        for t in range(start.steps):
+            mean, log_scale, sources = dynamics.step(history, params, inputs[:, t : t + lag])
             novelty = (torch.cdist(sources.detach().flatten(1), anchors).amin(1) - self.reach).clamp(
                 0, _WIDEST
             )

@@ -31,7 +31,7 @@ from crl.validation import Floats
 _FARTHEST = 1e6  # In standard deviations of the data that was fitted.
 _DRAWS = 32
 # Of the calibration: its starts times the tokens, the steps that it looks ahead, and the fewest that it knows.
-_MOST_NUMBERS, _HORIZON, _FEW_STEPS = 900, 25, 5
+_MOST_NUMBERS, _HORIZON, _FEW_STEPS = 1500, 25, 5
 _SURVEYED, _MOST_FRAMES = 500, 500
 _TRAJECTORIES_AT_ONCE = 64
 _SEARCH_STEPS = 30
@@ -144,12 +144,14 @@ class StepModel:
         usual = self.network.infer(steps).std.median(0).values.double().numpy()
         spread = Spread.around(F.pad(rows, (0, 1), value=1.0).flatten(1), self.sizes.outputs, usual)
         # A user may know the parameters from a few steps, or from many. Half of the starts stand for each.
-        count = max(2, min(_MOST_NUMBERS // self.sizes.tokens, 8 * len(held)))
+        count = max(2, min(_MOST_NUMBERS // self.sizes.tokens, 16 * len(held)))
         chosen = held.select(np.arange(count) * len(held) // count)
         chosen, lengths = replace(chosen, groups=np.arange(count)), np.array([len(x) for x in chosen.values])
-        horizon = int(np.clip(np.median(lengths) - lag - 3, 1, _HORIZON))
-        ends = lag + 1 + (torch.rand(count).numpy() * (lengths - lag - horizon).clip(1)).astype(np.intp)
-        ends = np.minimum(np.maximum(ends, lag + 3), lengths - 1)
+        # The starts favour the early frames, from which a long future is known.
+        horizon, room = min(_HORIZON, int(lengths.max()) - lag - 1), (lengths - lag - _FEW_STEPS).clip(0)
+        ends = np.minimum(
+            lag + _FEW_STEPS + (torch.rand(count).numpy() ** 2 * room).astype(np.intp), lengths - 1
+        )
         firsts = np.where(np.arange(count) % 2, ends - lag - _FEW_STEPS, ends - _MOST_FRAMES).clip(0)
         known = chosen.keep([slice(*pair) for pair in zip(firsts, ends, strict=True)])
         whole = chosen.keep([slice(first, end + horizon) for first, end in zip(firsts, ends, strict=True)])

@@ -128,7 +128,12 @@ class Tracker:
         frames = np.concatenate([past, after], 1).reshape(count, sizes.lag + 1, sizes.tokens, -1)
         usable = (ended == 0) & ~np.isnan(frames).any((1, 2, 3)) & ~np.isnan(drives).any((1, 2))
         with isolated(0):
-            steps = self._scaling.transitions(list(frames), list(drives), np.arange(count))
+            steps = self._scaling.steps(
+                np.moveaxis(frames[:, :-1], 1, 3),
+                drives.swapaxes(1, 2),
+                frames[:, -1] - frames[:, -2],
+                np.ones(count),
+            )
         if any(
             (part[torch.from_numpy(usable)].abs() > _FARTHEST).any() for part in (steps.states, steps.inputs)
         ):

@@ -16,6 +16,7 @@ from crl.parameters.outcome import (
     held_out_figures,
     rank_correlations,
 )
+from crl.parameters.separation import apart_by_input
 from crl.parameters.transitions import Transitions
 from crl.parameters.warp import Warp
 from crl.training import Figures, Trainer, constant
@@ -44,6 +45,10 @@ def untangle(
     used, sizes = network.encoder.used, network.decoder.sizes
     possible = network.decoder.takes_rules and used.sum() > 1 and train.n_recordings >= _LEAST_RECORDINGS
     if not possible or trainer.stop_reason:
+        return network, before
+    # The graph does not show what an input separates, so a warp would gladly give that up.
+    apart, count = apart_by_input(network, held), int(used.sum())
+    if apart.sum() == count * (count - 1):
         return network, before
     # The pruned decoder has learnt to live with the mixing, and so would hardly pull against it.
     warp, decoder = Warp(sizes.params), type(network.decoder)(sizes)
@@ -94,5 +99,6 @@ def untangle(
 
     after = train_at_price("settle", trial, loss, held, trainer, steps, before.price)
     agree = after.paths < before.paths - _LEAST_SAVING and after.loss < before.loss
+    agree = agree and not (apart & ~apart_by_input(trial, held)).any()
     diverged, trainer.stop_reason = trainer.stop_reason, None  # That spoils only the trial.
     return (trial, after) if agree and not diverged else (network, before)

@@ -5,6 +5,7 @@
 #include "forward.h"
 #include "inference/decode.h"
 #include "inference/prefill.h"
+#include "recurrence/forward.h"
 #include "rowwise/backward.h"
 #include "stack/passes.h"
 #include "tiled.h"
@@ -60,6 +61,6 @@ bool run_inference(const Forward<Real>& call, int threads) {
 }  // namespace
 
 const Kernel<Real> kernel = {QUOTE(TARGET), run_forward, run_backward, run_inference,
-                             kFloat ? run_rowwise : nullptr, kFloat ? run_stack : nullptr};
+                             kFloat ? run_rowwise : nullptr, kFloat ? run_stack : nullptr, kFloat ? unroll : nullptr};
 
 }  // namespace sparse_attn::TARGET

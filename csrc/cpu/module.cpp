@@ -3,6 +3,7 @@
 
 #include "binding.h"
 #include "kernel.h"
+#include "recurrence/binding.h"
 #include "rowwise/binding.h"
 #include "stack/binding.h"
 
@@ -61,6 +62,14 @@ void run_rowwise(const py::sequence& plan, py::dict tensors, const py::sequence&
   kernel.rowwise(call, usable(threads));
 }
 
+void run_recurrence(py::handle cell, py::dict tensors, const py::sequence& stages, const std::string& instruction_set,
+                    int threads) {
+  const recurrence::Call<float> call = recurrence::read_call(cell, tensors, stages);
+  const Kernel<float>& kernel = find_kernel(instruction_set);
+  const py::gil_scoped_release release;
+  kernel.unroll(call, usable(threads));
+}
+
 bool run_stack(py::dict tensors, const py::sequence& blocks, Index heads, const std::string& instruction_set, int threads) {
   const stack::Call<float> call = stack::read_call(tensors, blocks, heads);
   const Kernel<float>& kernel = find_kernel(instruction_set);
@@ -89,6 +98,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("rowwise_saved_size", [](const py::sequence& plan, Index groups, Index rows, Index width) {
     return rowwise::saved_size(rowwise::read_plan(plan, groups, rows, width));
   });
+  module.def("unroll", &run_recurrence);
   module.def("stack", &run_stack);
   module.def("instruction_sets", &instruction_sets);
 }

@@ -35,6 +35,19 @@ inline Call<float> read_plan(const py::sequence& plan, Index groups, Index rows,
 inline Index saved_size(const Call<float>& call) { return call.groups * call.tiles() * call.saved_per_tile(); }
 
 // `parameters` and `grads` have a weight and a bias for each step, or None. Forward has no `grads`.
+inline void read_parameters(Call<float>& call, const py::sequence& parameters, const py::sequence& grads) {
+  const bool backward = grads.size() > 0;
+  for (std::size_t s = 0; s < call.steps.size(); ++s) {
+    Step<float>& step = call.steps[s];
+    if (!step.weight_size()) continue;
+    step.weight = Argument(parameters[2 * s], "a parameter").contiguous(call.groups * step.weight_size());
+    if (backward) step.weight_grad = Argument(grads[2 * s], "a parameter").contiguous(call.groups * step.weight_size());
+    if (parameters[2 * s + 1].is_none()) continue;
+    step.bias = Argument(parameters[2 * s + 1], "a parameter").contiguous(call.groups * step.out);
+    if (backward) step.bias_grad = Argument(grads[2 * s + 1], "a parameter").contiguous(call.groups * step.out);
+  }
+}
+
 inline Call<float> read_call(const py::sequence& plan, Arguments tensors, const py::sequence& parameters,
                              const py::sequence& grads) {
   Call<float> call = read_plan(plan, ARGUMENT(tensors, x).size(0), ARGUMENT(tensors, x).size(1), ARGUMENT(tensors, x).size(2));
@@ -50,15 +63,7 @@ inline Call<float> read_call(const py::sequence& plan, Arguments tensors, const 
   }
   if (backward || ARGUMENT(tensors, saved)) call.saved = ARGUMENT(tensors, saved).contiguous(saved_size(call));
   if (reinterpret_cast<std::uintptr_t>(call.saved) % (kPadding * sizeof(float))) throw py::value_error("saved is unaligned");
-  for (std::size_t s = 0; s < call.steps.size(); ++s) {
-    Step<float>& step = call.steps[s];
-    if (!step.weight_size()) continue;
-    step.weight = Argument(parameters[2 * s], "a parameter").contiguous(call.groups * step.weight_size());
-    if (backward) step.weight_grad = Argument(grads[2 * s], "a parameter").contiguous(call.groups * step.weight_size());
-    if (parameters[2 * s + 1].is_none()) continue;
-    step.bias = Argument(parameters[2 * s + 1], "a parameter").contiguous(call.groups * step.out);
-    if (backward) step.bias_grad = Argument(grads[2 * s + 1], "a parameter").contiguous(call.groups * step.out);
-  }
+  read_parameters(call, parameters, grads);
   return call;
 }
 

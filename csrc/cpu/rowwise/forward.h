@@ -37,32 +37,16 @@ inline void place_inputs(const RowCall& call, Real* memory, std::vector<Rows>& i
   }
 }
 
-class alignas(64) RowForwardWorker {
+// One group's weights, as the matrix product takes them.
+class PackedSteps {
  public:
-  explicit RowForwardWorker(const RowCall& call) : call_(call), chunks_(call), values_(call.steps.size() + 1) {
+  explicit PackedSteps(const RowCall& call) : call_(call) {
     for (const RowStep& step : call.steps) {
       weights_.push_back(panel_for(step.is_linear() ? step.in : 1, step.out));
       biases_.push_back(panel_for(1, step.out));
     }
-    values_.back() = result_;
   }
 
-  bool finite() const { return true; }
-
-  void run(Index /*round*/, Index item) {
-    const Index group = item / chunks_.count, chunk = item % chunks_.count;
-    if (group != packed_) pack(packed_ = group);
-    for (Index tile = chunks_.first_tile(chunk); tile < chunks_.first_tile(chunk + 1); ++tile) {
-      const Index count = rows_in_tile(call_, tile), place = (group * chunks_.tiles + tile) * call_.saved_per_tile();
-      place_inputs(call_, call_.saved ? call_.saved + place : scratch_.scalars().data, values_);
-      copy_in(tile_of(call_.x, group, tile), count, call_.steps.front().in, values_.front());
-      for (std::size_t s = 0; s < call_.steps.size(); ++s) apply(s, count);
-      Real* target = call_.y.row(group, 0, tile * rowwise::kTileRows);
-      copy_out(result_, count, call_.steps.back().out, target, call_.y.stride[2]);
-    }
-  }
-
- private:
   void pack(Index group) {
     for (std::size_t s = 0; s < call_.steps.size(); ++s) {
       const RowStep& step = call_.steps[s];
@@ -79,9 +63,15 @@ class alignas(64) RowForwardWorker {
     }
   }
 
-  void apply(std::size_t s, Index count) {
+  // `values` has each step's input, and then the result.
+  void apply(const std::vector<Rows>& values, Index count) const {
+    for (std::size_t s = 0; s < call_.steps.size(); ++s) apply_step(s, values, count);
+  }
+
+ private:
+  void apply_step(std::size_t s, const std::vector<Rows>& values, Index count) const {
     const RowStep& step = call_.steps[s];
-    const Rows x = values_[s], y = values_[s + 1], weight = weights_[s], bias = biases_[s];
+    const Rows x = values[s], y = values[s + 1], weight = weights_[s], bias = biases_[s];
     const Index width = step.out, vectors = ceil_div(width, kLanes);
     if (step.is_linear()) {
       for_each_vector(count, width, [&](Index i, Index n) { y(i, n) = bias(0, n); });
@@ -91,16 +81,42 @@ class alignas(64) RowForwardWorker {
       for_each_vector(count, width, [&](Index i, Index n) { y(i, n) = x(i, n) * sigmoid(gain * x(i, vectors + n)); });
     }
     if (step.skip) {
-      const Rows earlier = values_[s + 1 - static_cast<std::size_t>(step.skip)];
+      const Rows earlier = values[s + 1 - static_cast<std::size_t>(step.skip)];
       for_each_vector(count, width, [&](Index i, Index n) { y(i, n) += earlier(i, n); });
     }
   }
 
   const RowCall& call_;
+  std::vector<Panel> weights_, biases_;
+};
+
+class alignas(64) RowForwardWorker {
+ public:
+  explicit RowForwardWorker(const RowCall& call) : call_(call), chunks_(call), values_(call.steps.size() + 1) {
+    values_.back() = result_;
+  }
+
+  bool finite() const { return true; }
+
+  void run(Index /*round*/, Index item) {
+    const Index group = item / chunks_.count, chunk = item % chunks_.count;
+    if (group != packed_) steps_.pack(packed_ = group);
+    for (Index tile = chunks_.first_tile(chunk); tile < chunks_.first_tile(chunk + 1); ++tile) {
+      const Index count = rows_in_tile(call_, tile), place = (group * chunks_.tiles + tile) * call_.saved_per_tile();
+      place_inputs(call_, call_.saved ? call_.saved + place : scratch_.scalars().data, values_);
+      copy_in(tile_of(call_.x, group, tile), count, call_.steps.front().in, values_.front());
+      steps_.apply(values_, count);
+      Real* target = call_.y.row(group, 0, tile * rowwise::kTileRows);
+      copy_out(result_, count, call_.steps.back().out, target, call_.y.stride[2]);
+    }
+  }
+
+ private:
+  const RowCall& call_;
   const Chunks chunks_;
   const Panel scratch_ = panel_for(1, call_.saved ? 0 : call_.saved_per_tile());
   const Panel result_ = panel_for(rowwise::kTileRows, call_.steps.back().out);
-  std::vector<Panel> weights_, biases_;
+  PackedSteps steps_{call_};
   std::vector<Rows> values_;  // Each step's input, and the result.
   Index packed_ = -1;
 };

@@ -1,0 +1,26 @@
+// Many steps of a network whose tokens read each other through thresholded gates. sparse_attn/ops/recurrence.py
+// defines it.
+#pragma once
+
+#include "../rowwise/arguments.h"
+
+namespace sparse_attn::recurrence {
+
+// The weights are contiguous, and have the shapes that `Cell` gives. Views are seen as [absent, row, time, column].
+template <class Real>
+struct Call {
+  Index rows, steps, lag, tokens, features, inputs, contexts, depth;
+  rowwise::Call<Real> embed, mix, head;  // Only their steps are read.
+  const Real *probe, *probe_bias, *input_keys, *thresholds, *values, *context_query, *context_thresholds, *absorb;
+  const Real* context;
+  View<const double> reading, offsets, unit, history, drives;
+  View<double> frames;
+
+  Index variables() const { return tokens * features; }
+  Index sources() const { return tokens + inputs; }
+  Index source_width() const { return features * lag + 1; }
+  Index read_width() const { return variables() + sources() * source_width(); }
+  Index width() const { return embed.steps.back().out; }
+};
+
+}  // namespace sparse_attn::recurrence

@@ -1,0 +1,75 @@
+"""A network that takes one frame to the next, in which tokens read each other through thresholded gates.
+
+`step` is differentiable. `unroll` takes many steps without gradients, on the CPU in one call of a kernel.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_attn.backends.cpu import extension
+from sparse_attn.backends.modes import unobserved
+from sparse_attn.ops import rowwise, standins
+
+
+class Cell(NamedTuple):
+    """A source is a token or an input. Its row holds what is known of it, and ends in a 1.
+
+    Each token embeds its own row. It adds the values of the sources to which it has an edge, mixes, and takes in
+    the entries of a context to which it has an edge. An edge is there if its logit exceeds its threshold.
+    """
+
+    reading: (
+        Tensor  # With `offsets`, from [frame, variable and input] to a first guess and the sources' rows.
+    )
+    offsets: Tensor
+    unit: Tensor  # [token, feature]: that of the prediction, which is added to the guess.
+    probe: Tensor  # [token, width, query and key]
+    probe_bias: Tensor  # [token, 1, query and key]
+    input_keys: Tensor  # [input, key]
+    thresholds: Tensor  # [token, source]
+    values: Tensor  # [source * row, width]
+    context_query: Tensor  # [token, width, context]
+    context_thresholds: Tensor  # [token, 1, context]
+    absorb: Tensor  # [token, context, width]
+    # Embed, mix and head. The head gives, for each feature, a mean, a log-scale and a slope in each entry.
+    stages: Sequence[Sequence[rowwise.Step]]
+
+
+def predict(cell: Cell, sources: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+    """From [batch, source, row] to the mean and the log-scale, each [batch, token, feature]."""
+    (embed, mix, head), (tokens, features) = cell.stages, cell.unit.shape
+    hidden = rowwise.apply(sources[:, :tokens, :-1].transpose(0, 1), embed)
+    queries, keys = torch.baddbmm(cell.probe_bias, hidden.detach(), cell.probe).transpose(0, 1).chunk(2, 2)
+    keys = torch.cat([keys, cell.input_keys.expand(len(sources), -1, -1)], 1)
+    edges = torch.bmm(queries, keys.mT) > cell.thresholds
+    read = (edges[..., None] * sources[:, None]).flatten(2) @ cell.values
+    hidden = rowwise.apply(hidden + read.transpose(0, 1), mix)
+    arrived = (torch.bmm(hidden.detach(), cell.context_query) > cell.context_thresholds) * context
+    out = rowwise.apply(torch.baddbmm(hidden, arrived, cell.absorb), head).unflatten(2, (-1, features))
+    mean = out[:, :, 0] + (out[:, :, 2:] * arrived[..., None]).sum(2)
+    return mean.transpose(0, 1), out[:, :, 1].transpose(0, 1)
+
+
+def can_unroll(cell: Cell, history: Tensor, context: Tensor, drives: Tensor) -> bool:
+    """Whether the kernel may take these arguments now."""
+    tensors = history, context, drives, *cell[:-1]
+    return (
+        standins.can_fuse(context)
+        and unobserved(*tensors)
+        and not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+        and all(x.is_cpu and x.dtype == torch.float64 for x in (history, drives, cell.reading))
+    )
+
+
+def unroll(cell: Cell, history: Tensor, context: Tensor, drives: Tensor) -> Tensor:
+    """From `history` [batch, lag, variable] and `drives` [batch, lag + step - 1, input] to [batch, step, variable]."""
+    frames = history.new_empty(len(history), drives.shape[1] - history.shape[1] + 1, history.shape[2])
+    stages = [
+        ([step[:4] for step in stage], [x for step in stage for x in step[4:]]) for stage in cell.stages
+    ]
+    tensors = {"history": history, "drives": drives, "context": context.contiguous(), "frames": frames}
+    extension.module.unroll(cell, tensors, stages, extension.instruction_set, torch.get_num_threads())
+    return frames
