@@ -42,10 +42,12 @@ nav:
       - tutorial-curves.md
       - tutorial-parameters.md
       - tutorial-mixing.md
+      - tutorial-control.md
       - recordings.md
       - formats.md
       - parameters.md
       - curves.md
+      - world-model.md
       - mechanisms.md
   - Sparse attention:
       - converting.md

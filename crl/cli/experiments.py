@@ -59,10 +59,10 @@ def reproduce(
         str,
         typer.Argument(
             help="For ParameterVAE: parameters, noise, spare, oscillator, ball-drops, theoph, curves, "
-            "simulated-curves, diagnosis, comparison, logit-ablation, kl-ablation or time. "
+            "simulated-curves, bands, diagnosis, comparison, logit-ablation, kl-ablation or time. "
             "For MechanismMoE: synthetic, sample-efficiency, impurity, "
-            "sparse, cart-pole, poster, contacts, regime-noise, least-squares, nctrl, gait, gait-baselines, "
-            "performers, vehicles or vehicle-baselines."
+            "sparse, jumps, cart-pole, poster, contacts, regime-noise, least-squares, nctrl, activities, "
+            "unlabelled-activities, gait, gait-baselines, performers, vehicles or vehicle-baselines."
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for NAME.csv.")] = Path(

@@ -376,7 +376,7 @@ class MechanismMoE(Estimator):
         """Also where the regimes that are not chosen would lead. `known` is the course among all regimes."""
         evidence = self._fitted.evidence
         course = known or follow(evidence, recording)
-        unlike = self._fitted.normal_range.outside(recording.forecasts, evidence.centroids, course)
+        unlike = self._fitted.normal_range.outside(recording.forecasts, evidence, course)
         return unlike | (course.weights[:, chosen].sum(1) < 0.5)
 
     def _settings_to_tree(self) -> Tree:

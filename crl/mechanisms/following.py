@@ -119,7 +119,7 @@ class _Search:
                 self._add_signatures(likelihood, weights)
             if n < _SEARCHES and break_rate:
                 breaks = find_jumps(likelihood, weights, width, breaks, _PLACING - math.log(break_rate))
-            smoother = Smoother(likelihood, breaks, None if n <= _SEARCHES else timescale)
+            smoother = Smoother(likelihood, breaks, None if n <= _SEARCHES else timescale, self.trust)
             before, weights = weights, smoother.path()
             width, timescale = smoother.width, smoother.timescale
             if n and np.abs(weights - before).max() < _SETTLED:

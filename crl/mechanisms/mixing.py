@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy.ndimage import uniform_filter1d
 
 from crl.mechanisms.experts import DEGREES_OF_FREEDOM
@@ -165,8 +164,7 @@ def step_likelihood(forecasts: Forecasts, weights: Floats, discount: Floats) -> 
             "tfk,tk->tf", design, near
         )
         result.information[chunk] = np.einsum("tf,tfk->tk", errors, design)
-        rows = torch.from_numpy(design)
-        torch.bmm(rows.mT, rows, out=torch.from_numpy(result.precision[chunk]))
+        np.matmul(np.ascontiguousarray(design.transpose(0, 2, 1)), design, out=result.precision[chunk])
     return result
 
 

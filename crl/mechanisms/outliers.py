@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from crl.mechanisms.evidence import MOST_MISFIT, Evidence
 from crl.mechanisms.following import Course
 from crl.mechanisms.mixing import Centroids, Forecasts, moving_average
 from crl.storage.encoding import Tree
@@ -13,7 +14,7 @@ from crl.validation import Floats
 
 _WINDOW = 15  # Frames. A running level averages over them, so that a single glitch is no outlier.
 _MARGIN = 2.0  # A mixture is predicted less well than the regimes that were fitted.
-_FARTHEST = 10.0  # The mean square distance of a signature's features from the nearest regime.
+_UNUSUAL, _FARTHEST = 1.5, 10.0  # The mean square distance of a signature's features from the nearest regime.
 
 
 class NormalRange(NamedTuple):
@@ -41,18 +42,19 @@ class NormalRange(NamedTuple):
     def from_tree(cls, tree: Tree) -> "NormalRange":
         return cls(tree["low"], tree["high"])
 
-    def outside(self, forecasts: Forecasts, centroids: Centroids, course: Course) -> NDArray[np.bool_]:
+    def outside(self, forecasts: Forecasts, evidence: Evidence, course: Course) -> NDArray[np.bool_]:
         """The steps before the first window take its verdict.
 
-        Experts that do not describe the recording would mark all of it, so the signatures then judge.
+        Experts that do not describe the recording would mark all of it, so the signatures must agree.
         """
         unseen = len(course.weights) - forecasts.complete.shape[1]
-        levels = _levels(forecasts, centroids, course.weights[unseen:])
+        levels = _levels(forecasts, evidence.centroids, course.weights[unseen:])
         beyond = np.pad((levels < self.low) | (levels > self.high), ((unseen, 0), (0, 0)), "edge")
         if course.distance is None:
             return beyond.any(1)
         too_still = np.pad(levels[:, 0] < self.low[0], (unseen, 0), "edge")
-        return (beyond.any(1) if course.trusted else too_still) | (course.distance > _FARTHEST)
+        unusual = course.trusted | ((evidence.misfit <= MOST_MISFIT) & (course.distance > _UNUSUAL))
+        return (beyond.any(1) & unusual) | too_still | (course.distance > _FARTHEST)
 
 
 def _levels(forecasts: Forecasts, centroids: Centroids, weights: Floats) -> Floats:

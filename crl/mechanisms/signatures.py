@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.ndimage import maximum_filter1d, minimum_filter1d
+from scipy.ndimage import maximum_filter1d, median_filter, minimum_filter1d
 from scipy.special import softmax
 
 from crl.mechanisms import chain
 from crl.mechanisms.channels import Channels, Describer
 from crl.mechanisms.features import LEAST_SPAN, choose_span
-from crl.mechanisms.scatter import Scatter
+from crl.mechanisms.scatter import Scatter, log_density
 from crl.mechanisms.traits import Trait
 from crl.storage.encoding import Tree
 from crl.validation import Floats
@@ -101,7 +101,8 @@ class Signatures(NamedTuple):
         most likely outcome is kept. Evidence that is `tempered` no longer compares different signatures.
         """
         features = self.describer(rows)
-        dynamics = chain.block_sums(self.dynamics.log_likelihood(features.dynamics), block)
+        steps, known, log_volumes = self.dynamics.distances(features.dynamics)
+        dynamics = chain.block_sums(log_density(steps, known) - log_volumes, block)
         dynamics *= TRUST[2] / self.span
         middles = np.arange(block // 2, len(rows) + block // 2, block).clip(max=len(rows) - 1)
         parts = features.location[middles], features.noise[middles]
@@ -138,12 +139,10 @@ class Signatures(NamedTuple):
         distance = minimum_filter1d(distance, self.span // block | 1)
         # Far from every regime, the tails of the densities say little about which is nearest.
         evidence = dynamics + evidence_of([pull.scatter for pull in pulls])
-        return Reading(
-            evidence / (distance[:, None] / _NEAR).clip(1) if tempered else evidence,
-            location,
-            noise,
-            distance,
-        )
+        if tempered:
+            evidence /= (distance[:, None] / _NEAR).clip(1)
+        usual = median_filter((steps.min(1) / known[:, 0].clip(1))[middles], 2 * self.span // block | 1)
+        return Reading(evidence, location, noise, np.maximum(distance, usual))
 
     def to_tree(self) -> Tree:
         return {

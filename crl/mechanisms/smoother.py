@@ -18,6 +18,7 @@ from crl.validation import Floats
 _TIMESCALES = np.geomspace(2048, 0.25, 27)  # In steps. Longer ones are too ill-conditioned for float64.
 _LEAST_CELLS = 200  # Up to twice this many steps, each is a cell.
 _SURVEYED = 6000  # Steps of a longer recording, from which its timescale is chosen.
+_FLATNESS = 2.0  # Nats for each e-fold by which a timescale exceeds the recording.
 _HOPELESS = 10.0  # Nats below the best timescale, at which the search stops.
 _ROUNDING = 1e-6  # Of the precisions, which may have been computed in float32.
 _STIFFENINGS, _STIFFER = 9, 4.0
@@ -83,17 +84,22 @@ class Cells:
 class Smoother:
     """Gives each coordinate of β a Matérn-3/2 prior of unit variance, which starts afresh at each break.
 
-    Unless it is given, the prior's timescale is the one under which the data is most likely.
+    Unless it is given, the prior's timescale is the one under which the data is most likely. With weak
+    evidence that would be a flat path, so `curiosity`, from 0 to 1, holds back those beyond the recording's length.
     """
 
     def __init__(
-        self, likelihood: Likelihood, breaks: Iterable[int] = (), timescale: float | None = None
+        self,
+        likelihood: Likelihood,
+        breaks: Iterable[int] = (),
+        timescale: float | None = None,
+        curiosity: float = 1.0,
     ) -> None:
         self._steps, regimes = likelihood.information.shape
         self._borders = np.unique([0, *breaks, self._steps]).astype(np.intp)
         diagonal = likelihood.precision.trace(0, 1, 2) - likelihood.precision.sum((1, 2)) / regimes
         self._strength = max(float(diagonal.mean()) / (regimes - 1), 1e-9)  # The precision that a step adds.
-        self.timescale = timescale or self._choose_timescale(likelihood)
+        self.timescale = timescale or self._choose_timescale(likelihood, curiosity)
         size = self._cell_size(self.timescale)
         self._edges, self._cells = _cut(likelihood, self._borders, size)
         self._prior = matern_precision(self._cells.starts, self.timescale / size)[0]
@@ -136,7 +142,7 @@ class Smoother:
     def _cell_size(self, timescale: float) -> int:
         return max(1, int(min(self._width(timescale), self._steps / _LEAST_CELLS)))
 
-    def _choose_timescale(self, likelihood: Likelihood) -> float:
+    def _choose_timescale(self, likelihood: Likelihood, curiosity: float) -> float:
         borders = self._borders
         if self._steps > 2 * _SURVEYED:  # Ten excerpts, spread evenly.
             firsts = np.linspace(0, self._steps - _SURVEYED // 10, 10).astype(np.intp)
@@ -149,7 +155,8 @@ class Smoother:
             size = 2 ** int(np.log2(self._cell_size(timescale)))
             if size not in cut:
                 cut = {size: _cut(likelihood, borders, size)[1]}
-            scores[timescale] = cut[size].log_evidence(timescale / size).sum()
+            doubt = _FLATNESS * curiosity * np.log1p(timescale / self._steps)
+            scores[timescale] = cut[size].log_evidence(timescale / size).sum() - doubt
             if scores[timescale] < max(scores.values()) - _HOPELESS:
                 break
         return max(scores, key=scores.__getitem__)

@@ -52,10 +52,16 @@ def check_start(
         if inputs is None
         else as_tensor(inputs, "inputs", missing)
     )
-    if sizes.inputs == 1 and (
-        inputs.ndim == 1
-        or (inputs.ndim == 2 and (inputs.shape[1] > 1 or length == 1 < len(x0) == len(inputs)))
+    if (
+        sizes.inputs == length == 1
+        and inputs.shape == (len(x0), 1)
+        and x0.ndim > len(frame) + 1
+        and len(x0) > 1
     ):
+        raise ValueError(
+            "inputs may hold one row a trajectory, or one a frame. Pass it as [trajectory, time, 1]."
+        )
+    if sizes.inputs == 1 and (inputs.ndim == 1 or (inputs.ndim == 2 and inputs.shape[1] > 1)):
         inputs = inputs[..., None]
     inputs = inputs[..., :length, :] if inputs.ndim > 1 else inputs
 

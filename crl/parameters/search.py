@@ -194,6 +194,7 @@ def _fit_steps(problem: Problem, even: Measurements, count: int, job: Job) -> So
 
     steps = scaling.transitions(states, drives, even.groups)
     result = fitting.fit(steps, build, problem.recipe, problem.n_restarts, problem.settings, job)
+    vars(result.network.encoder).pop("rest", None)  # It would stay on the device.
     model = StepModel(
         result.network.cpu(), scaling, lattice.usual_step(even), result.rivals, split=result.split
     )

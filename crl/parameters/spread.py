@@ -13,7 +13,7 @@ from crl.parameters.rollout import Start
 from crl.storage.encoding import Tree
 from crl.validation import Floats
 
-_LEVEL = 0.95
+_LEVEL = 0.94  # Of the calibration. New recordings are covered a little more often than its short contexts.
 _ANCHORS, _MOST_SOURCES, _ROUNDS = 128, 4000, 3
 _WIDEST = 100.0  # A drawn future is held within that many standard deviations of the fitted data.
 _NOVELTY_NOISE = (

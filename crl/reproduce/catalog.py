@@ -2,6 +2,7 @@
 
 from crl.reproduce import (
     activities,
+    bands,
     baselines,
     contacts,
     curves,
@@ -15,6 +16,7 @@ from crl.reproduce import (
 
 EXPERIMENTS = (
     parameters.EXPERIMENTS
+    | bands.EXPERIMENTS
     | curves.EXPERIMENTS
     | paper.EXPERIMENTS
     | mechanisms.EXPERIMENTS

@@ -234,9 +234,41 @@ std::vector<float> run_stack(const Kernel<float>& kernel, unsigned seed) {
   return b.results();
 }
 
+std::vector<float> run_recurrence(const Kernel<float>& kernel, unsigned seed) {
+  using rowwise::Kind;
+  Buffers b(seed);
+  recurrence::Call<float> c = {};
+  c.rows = b.pick(60), c.steps = b.pick(3), c.lag = b.pick(2), c.tokens = b.pick(3), c.features = b.pick(2);
+  c.inputs = b.pick(3) - 1, c.contexts = b.pick(5), c.depth = 16;
+  const Index width = 3 + b.pick(20), variables = c.variables(), known = c.lag * (variables + c.inputs);
+  const auto linear = [&](Index in, Index out, Index skip) {
+    return rowwise::Step<float>{Kind::kLinear, in, out, skip, 0, b.input(c.tokens * in * out), b.input(c.tokens * out), {}, {}};
+  };
+  c.embed.steps = {linear(c.source_width() - 1, width, 0)};
+  c.mix.steps = {linear(width, 32, 0), {Kind::kGate, 32, 16, 0, 1, {}, {}, {}, {}}, linear(16, width, 3)};
+  c.head.steps = {linear(width, (2 + c.contexts) * c.features, 0)};
+  c.probe = b.input(c.tokens * width * 2 * c.depth), c.probe_bias = b.input(c.tokens * 2 * c.depth);
+  c.input_keys = b.input(c.inputs * c.depth), c.thresholds = b.input(c.tokens * c.sources());
+  c.values = b.input(c.sources() * c.source_width() * width), c.absorb = b.input(c.tokens * c.contexts * width);
+  c.context_query = b.input(c.tokens * width * c.contexts), c.context_thresholds = b.input(c.tokens * c.contexts);
+  c.context = b.input(c.rows * c.contexts);
+  std::vector<std::vector<double>> memory;
+  const auto doubles = [&](Index rows, Index time, Index columns) {
+    const float* values = b.input(rows * time * columns);
+    return View<const double>{memory.emplace_back(values, values + rows * time * columns).data(), {0, time * columns, columns, 1}};
+  };
+  c.reading = doubles(1, known, c.read_width()), c.offsets = doubles(1, 1, c.read_width());
+  c.unit = doubles(1, c.tokens, c.features), c.history = doubles(c.rows, c.lag, variables);
+  c.drives = doubles(c.rows, c.lag + c.steps - 1, c.inputs);
+  std::vector<double> frames(static_cast<std::size_t>(c.rows * c.steps * variables), NAN);
+  c.frames = {frames.data(), {0, c.steps * variables, variables, 1}};
+  kernel.unroll(c, 2);
+  return {frames.begin(), frames.end()};
+}
+
 // The Python tests hold the baseline against PyTorch.
 bool networks_agree(const Kernel<float>& kernel, unsigned seed) {
-  for (const auto run : {run_rowwise, run_stack}) {
+  for (const auto run : {run_rowwise, run_stack, run_recurrence}) {
     const std::vector<float> found = run(kernel, seed), expected = run(baseline::kernel, seed);
     for (std::size_t n = 0; n < found.size(); ++n)
       if (!(std::abs(found[n] - expected[n]) <= 1e-4f * (1 + std::abs(expected[n]))))

@@ -34,7 +34,12 @@ def readable(names):
 def assert_as_stored(name, found):
     """Another processor rounds differently."""
     with np.load(SAMPLES / "outputs.npz") as stored:
-        np.testing.assert_allclose(found, stored[name], rtol=1e-4, atol=1e-4)
+        expected = stored[name]
+    if name in cases.FRAMES:  # The networks are as they were, but the regimes' weights are estimated anew.
+        weights = np.arange(8 * 12 * 2, 9 * 12 * 2)
+        np.testing.assert_allclose(found[weights].reshape(12, 2).sum(1), 1)
+        found, expected = (np.delete(part, weights) for part in (found, expected))
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", readable(cases.NAMES))

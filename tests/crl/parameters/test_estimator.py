@@ -46,9 +46,10 @@ def test_shapes(quick, recipe, decoder, frame, lag, n_inputs):
 
 def test_predictions_go_through_the_fused_kernel(driven):
     with mock.patch.object(extension, "run", wraps=extension.run) as kernel:
-        driven.rollout(X[:, :2], [0, 0], 3, INPUTS)
         driven.local_graphs(X, INPUTS)
-    assert kernel.call_count == 2 * 4
+    with mock.patch.object(extension.module, "unroll", wraps=extension.module.unroll) as unroll:
+        driven.rollout(X[:, :2], [0, 0], 3, INPUTS)
+    assert (kernel.call_count, unroll.call_count) == (2, 1)
 
 
 def test_unequal_lengths_do_not_affect_each_other(quick):

@@ -129,14 +129,14 @@ def test_a_rollout_keeps_gradients_and_they_are_the_systems(model):
 
 def test_bands_cover_and_widen_away_from_the_data(model):
     X, U, *_ = springs(300, 1)
-    params, std = model.transform(X[:, :9], U[:, :9], return_std=True)
+    params, std = model.transform(X[:, :6], U[:, :6], return_std=True)
 
     def band(scale=1.0, push=1.0):
-        draws = model.rollout(scale * X[:, 8:9], params, 20, push * U[:, 8:], n_samples=100, std=std)
+        draws = model.rollout(scale * X[:, 5:6], params, 20, push * U[:, 5:], n_samples=100, std=std)
         return np.quantile(draws, [0.025, 0.975], 0)
 
     low, high = band()
-    covered = ((low <= X[:, 9:29]) & (X[:, 9:29] <= high)).mean((0, 2))
+    covered = ((low <= X[:, 6:26]) & (X[:, 6:26] <= high)).mean((0, 2))
     assert 0.88 < covered[0] < 0.99
     assert 0.88 < covered[19] < 0.99
     for other in (band(scale=5), band(push=4)):

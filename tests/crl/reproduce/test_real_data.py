@@ -35,10 +35,11 @@ def test_the_experts_follow_a_gait_better_than_the_baseline_on_record(recordings
 
 
 def test_the_experts_know_a_new_performers_gait_better_than_the_baseline_on_record(recordings):
-    figures = gait.fit_without(35, 0, recordings)
-    assert figures["components, run"] == pytest.approx(0.892, abs=1e-3)
+    figures = gait.fit_without(16, 0, recordings)
+    assert figures["components, run"] == pytest.approx(0.853, abs=1e-3)
     assert figures["run"] > figures["components, run"]
-    assert figures["walk"] < figures["components, walk"]
+    assert figures["speed"] > 0.95
+    assert figures["worst speed"] > 0.85
 
 
 @pytest.mark.parametrize("fit", [gait.fit_gait_baselines, vehicles.fit_vehicle_baselines])

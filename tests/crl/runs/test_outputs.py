@@ -48,7 +48,7 @@ def study(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, nothing in {"fits": (None, ""), "effects": (None, ""), "details": []}.items():
             patch.setattr(f"crl.runs.parameter_plots.{name}", lambda *_, nothing=nothing: nothing)
-        patch.setattr("crl.runs.mixing.to_picture", lambda _: Picture("", 1))
+        patch.setattr("crl.runs.mixing_plots.to_picture", lambda _: Picture("", 1))
         with pytest.MonkeyPatch.context() as place:
             place.chdir(folder := tmp_path_factory.mktemp("study"))
             for seed, name in enumerate(["alice", "bob", "carol"]):

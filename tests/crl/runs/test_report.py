@@ -16,8 +16,8 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def reported_loss(model, data, folder, monkeypatch):
-    monkeypatch.setattr(mixing, "to_picture", lambda _: Picture("", 1))
-    mixing.answer(model, data, model.regimes_.tolist()).page.write(folder / "report.html")
+    monkeypatch.setattr("crl.runs.mixing_plots.to_picture", lambda _: Picture("", 1))
+    mixing.answer(model, data, model.regimes_.tolist(), mixing.Manner()).page.write(folder / "report.html")
     return re.search(r"Held-out loss</td>\s*<td>(.*?)</td>", (folder / "report.html").read_text())[1]
 
 

@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from crl import MechanismMoE, ParameterVAE
+from crl.mechanisms import learning
 from crl.parameters import fitting
 from crl.training import Trainer, capture, check_device, isolated
 from crl.training.job import Job
@@ -118,15 +119,15 @@ def test_a_fit_never_assumes_that_tensors_are_on_the_cpu(model, arguments, monke
         patch.setattr(torch.Tensor, "numpy", only_with_force)
         patch.delattr(torch, "from_numpy")
 
-    def guarded_fit(*given, fit=fitting.fit):
+    module, name = (fitting, "fit") if isinstance(model, ParameterVAE) else (learning, "train")
+    fit = getattr(module, name)
+
+    def guarded_fit(*given):
         with monkeypatch.context() as patch:
             guard(patch)
             return fit(*given)
 
-    if isinstance(model, ParameterVAE):  # What follows its training runs on the CPU.
-        monkeypatch.setattr(fitting, "fit", guarded_fit)
-    else:
-        guard(monkeypatch)
+    monkeypatch.setattr(module, name, guarded_fit)  # What follows the training runs on the CPU.
     monkeypatch.setattr("crl.parameters.untangling._LEAST_RECORDINGS", 1)
     assert len(model.set_params(device="cpu").fit(*arguments).history_)
 
