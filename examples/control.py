@@ -34,7 +34,8 @@ class Pendulums:
 
     def __init__(self, count: int, seed: int) -> None:
         self.rng = np.random.default_rng(seed)
-        self.constants = np.exp(self.rng.uniform(*np.log([MASSES, LENGTHS]).T, (count, 2)))
+        lowest, highest = np.log([MASSES, LENGTHS]).T
+        self.constants = np.exp(self.rng.uniform(lowest, highest, (count, 2)))
         self.worlds: list[Any] = [gymnasium.make("Pendulum-v1").unwrapped for _ in range(count)]
         for world, (mass, length) in zip(self.worlds, self.constants, strict=True):
             world.m, world.l, world.max_torque, world.max_speed, world.dt = (
@@ -126,7 +127,9 @@ class TrueModel:
 
 
 class Perceptron:
-    """Two hidden layers of 128. With `latents`, each pendulum has so many numbers, which are fitted by descent."""
+    """Two hidden layers of 128. With `latents`, each pendulum has so many numbers, which are fitted by
+    descent.
+    """
 
     def __init__(self, log: Log, latents: int, seed: int, steps: int) -> None:
         torch.manual_seed(seed)
@@ -140,7 +143,7 @@ class Perceptron:
             nn.Linear(3 + latents, 128), nn.SiLU(), nn.Linear(128, 128), nn.SiLU(), nn.Linear(128, 2)
         )
         codes = nn.Parameter(0.01 * torch.randn(len(log.states), latents))
-        optimizer = torch.optim.Adam([{"params": self.network.parameters()}, {"params": [codes]}])
+        optimizer = torch.optim.Adam([{"params": list(self.network.parameters())}, {"params": [codes]}])
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [5e-3, 3e-2], total_steps=steps)
         for rows in torch.randint(len(states), (steps, 256)):
             own = codes[owners[rows]]
@@ -203,7 +206,10 @@ def plan(step: Step, states: Tensor, params: Tensor, goals: Tensor, torques: Ten
 
 
 def control(model: Model, count: int, seed: int) -> dict[str, float]:
-    """The return is minus the sum of the squared errors of the angle. A fallen pendulum stays at its last cost."""
+    """The return is minus the sum of the squared errors of the angle.
+
+    A fallen pendulum stays at its last cost.
+    """
     pendulums = Pendulums(count, seed)
     goals = pendulums.rng.uniform(-0.5, 0.5, (EPISODE // HOLD, count)).repeat(HOLD, 0)
     params, torques = model.start(pendulums), torch.zeros(count, HORIZON, dtype=torch.float64)

@@ -67,8 +67,8 @@ def _find(table: Table, pattern: str) -> int | None:
 def _require(table: Table, pattern: str) -> int:
     if (found := _find(table, pattern)) is None:
         raise ValueError(
-            f"{table.source} has the columns {listed(table.names, 8)}. A table of intervals needs start and end "
-            "in seconds, or start_frame and end_frame, and regime."
+            f"{table.source} has the columns {listed(table.names, 8)}. A table of intervals needs start and "
+            "end in seconds, or start_frame and end_frame, and regime."
         )
     return found
 

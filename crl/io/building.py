@@ -130,7 +130,10 @@ class DatasetBuilder:
         return Dataset(self._plan(), self.notes, self.pieces, files, self.labels, self.regimes)
 
     def _absent(self, table: Table) -> list[str]:
-        """The columns that a table lacks or leaves empty, if it may. With most of them gone, it is another kind."""
+        """The columns that a table lacks or leaves empty, if it may.
+
+        With most of them gone, it is another kind.
+        """
         columns = self.planner.layout.columns if self.keep_gaps else ()
         places = {name: table.find(name) for name in columns}
         absent = [name for name, n in places.items() if n is None or not first_filled(table.columns[n])]

@@ -112,7 +112,8 @@ def read_dataset(
 ) -> Dataset:
     """`least` is the number of frames below which a resampled piece is of no use.
 
-    `label` is a column that names each row's regime. With `keep_gaps`, a long gap in only some columns stays NaN.
+    `label` is a column that names each row's regime. With `keep_gaps`, a long gap in only some columns stays
+    NaN.
     """
     if label is not None:
         asked = replace(asked, ignore=(*asked.ignore, label))

@@ -56,7 +56,10 @@ def measure_misfit(held_out: Sequence[Forecasts]) -> float:
 def add_signatures(
     fitted: Fitted, stretches: Stretches, groups: NDArray[np.intp], held_out: NDArray[np.bool_]
 ) -> tuple[Evidence, Check | None]:
-    """`held_out` marks the frames that the network did not train on. In the end, the signatures see them too."""
+    """`held_out` marks the frames that the network did not train on.
+
+    In the end, the signatures see them too.
+    """
     sequences, regimes, _ = stretches
     codes, least = np.repeat(regimes, sequences.lengths), fitted.format.lag + 1
     train, test = (cut(sequences, np.where(side, codes, UNLABELLED), least) for side in (~held_out, held_out))

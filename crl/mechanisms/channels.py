@@ -80,7 +80,10 @@ class Describer(NamedTuple):
         return describe(self.channels(rows, self.span // 4, causal), self.span, self.lags, causal)
 
     def sample(self, stretches: Sequence[Floats], most: int) -> Features:
-        """Of frames that are spread evenly over the stretches. A span of missing frames parts each from the next."""
+        """Of frames that are spread evenly over the stretches.
+
+        A span of missing frames parts each from the next.
+        """
         parts = [self.channels(stretch[:_MOST_ROWS], self.span // 4) for stretch in stretches]
         joined = np.concatenate(
             [np.pad(part, ((0, self.span), (0, 0)), constant_values=np.nan) for part in parts]

@@ -25,7 +25,7 @@ class Classifiers:
         self._describer = describer
         rows, labels = [], []
         for regime in range(regimes.max() + 1):
-            own = [stretches[n] for n in np.flatnonzero(regimes == regime)]
+            own = [stretches[n] for n in np.flatnonzero(regimes == regime).tolist()]
             features = describer.sample(own, _MOST_SAMPLES // (regimes.max() + 1))
             rows.append(np.hstack([features.location, features.noise[:, : features.location.shape[1]]]))
             labels += [regime] * len(rows[-1])

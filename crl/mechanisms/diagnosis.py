@@ -93,8 +93,8 @@ class Diagnosis:
         The held-out negative log-likelihood of the weights that were kept, in nats a step. It is None for a
         model that was saved without it.
     check : Check or None
-        The accuracy and the confusion matrix on held-out stretches, beside those of LDA and an HMM. It is None
-        for pictures, for sequences of a few frames, and for a model that was saved without it.
+        The accuracy and the confusion matrix on held-out stretches, beside those of LDA and an HMM. It is
+        None for pictures, for sequences of a few frames, and for a model that was saved without it.
     experts_hold : bool
         Whether the experts describe the held-out data. If not, the weights rest mostly on the signatures.
     regimes : list

@@ -28,8 +28,8 @@ def discover(sequences: Sequences, count: int, seed: int) -> Labels:
     plain = Signatures.fit(pieces, np.zeros(len(pieces), np.intp), count)
     if plain is None or sum(map(len, pieces)) < 2 * count * plain.span:
         raise ValueError(
-            f"X is too short to find {count} regimes without labels. That takes sequences of {2 * LEAST_SPAN} "
-            "frames or more, and a few cycles of each regime."
+            f"X is too short to find {count} regimes without labels. That takes sequences of "
+            f"{2 * LEAST_SPAN} frames or more, and a few cycles of each regime."
         )
     sample = recordings if len(sequences.rows) < _MOST_FRAMES else pieces
     outcomes = [_refine(plain, sample, codes, count) for codes in _first_clusters(plain, sample, count, seed)]

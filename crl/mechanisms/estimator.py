@@ -137,8 +137,8 @@ class MechanismMoE(Estimator):
         ----------
         X : array, tensor, or list of sequences of any lengths
             ``[sequence, time, observation]``, evenly sampled and in any units. Pictures are
-            ``[sequence, time, height, width]``, with or without a last axis of channels. One long recording may
-            be ``[time, observation]``. NaN marks a missing value.
+            ``[sequence, time, height, width]``, with or without a last axis of channels. One long recording
+            may be ``[time, observation]``. NaN marks a missing value.
         regimes : ``[sequence]``, ``[sequence, time]`` or DataFrame
             A str or an int for each sequence, or for each frame. Frames with None, NaN or "" are not learnt
             from. A DataFrame holds intervals, with the columns start, end, regime and, for several sequences,
@@ -197,7 +197,8 @@ class MechanismMoE(Estimator):
     def transform(self, X: Any) -> Any:
         """Returns the latents ``[sequence, time, n_latents]``, or a list for sequences of unequal length.
 
-        Each holds only up to a monotone map, and their order means nothing. A frame that lacks a value gets NaN.
+        Each holds only up to a monotone map, and their order means nothing. A frame that lacks a value gets
+        NaN.
         """
         check_is_fitted(self)
         sequences = self._fitted.format.read_frames(X)
@@ -228,9 +229,9 @@ class MechanismMoE(Estimator):
         active : list of labels, optional
             The regimes that may take part, in the order of the columns. The default is `regimes_`.
         method : {"experts", "centroid", "hard_switching", "soft_switching"}
-            The first uses all the evidence. "centroid" is the poster's least squares on the latents' means. The
-            last two are baselines that can only switch between the experts: a hidden Markov model's best path,
-            and its posterior.
+            The first uses all the evidence. "centroid" is the poster's least squares on the latents' means.
+            The last two are baselines that can only switch between the experts: a hidden Markov model's best
+            path, and its posterior.
         return_std : bool
             Also returns each weight's standard error.
         causal : bool
@@ -278,12 +279,13 @@ class MechanismMoE(Estimator):
         causal: bool = False,
         jump_rate: float | str = "auto",
     ) -> pd.DataFrame:
-        """Returns a row for each stretch of one regime, and for each transition. It takes what `mixing` takes.
+        """Returns a row for each stretch of one regime, and for each transition. It takes what `mixing`
+        takes.
 
-        `start` is its first frame, and `end` the first after it. `regime` is the label of the regime that leads,
-        and `confidence` its mean weight. Where the lead passes on gradually, the frames in which no weight reaches
-        0.8 are a "transition". `from` and `to` then name the regimes at its ends, and `confidence` is the
-        probability that the frames hold a mixture.
+        `start` is its first frame, and `end` the first after it. `regime` is the label of the regime that
+        leads, and `confidence` its mean weight. Where the lead passes on gradually, the frames in which no
+        weight reaches 0.8 are a "transition". `from` and `to` then name the regimes at its ends, and
+        `confidence` is the probability that the frames hold a mixture.
         """
         check_is_fitted(self)
         chosen = check_active(active, self.regimes_.tolist())
@@ -299,8 +301,8 @@ class MechanismMoE(Estimator):
     def score(self, X: Any, regimes: Any = None, inputs: Any = None) -> float:
         """Returns the log-likelihood of new recordings under the experts, in nats a step. Higher is better.
 
-        It takes what `fit` takes. Without `regimes`, a hidden Markov model sums over them. Scores compare fits
-        to the same data. For pictures, they compare only recordings under one fit.
+        It takes what `fit` takes. Without `regimes`, a hidden Markov model sums over them. Scores compare
+        fits to the same data. For pictures, they compare only recordings under one fit.
         """
         check_is_fitted(self)
         X, regimes, inputs = as_several(X, regimes, inputs)
@@ -422,7 +424,8 @@ class MechanismMoE(Estimator):
             labels = read_labels(regimes, sequences.lengths)
             if self.n_regimes not in (None, len(labels.names)):
                 raise ValueError(
-                    f"n_regimes is {self.n_regimes}, but there are {len(labels.names)} labels. Leave one of the two out."
+                    f"n_regimes is {self.n_regimes}, but there are {len(labels.names)} labels. Leave one of "
+                    "the two out."
                 )
             return labels
         if self.n_regimes is None:
@@ -444,7 +447,8 @@ class MechanismMoE(Estimator):
     def _check_regimes(self, windows: dict[Any, float]) -> None:
         if len(windows) < 2:
             raise ValueError(
-                f"There is only one regime, {next(iter(windows))!r}. A mixture needs recordings of two or more."
+                f"There is only one regime, {next(iter(windows))!r}. A mixture needs recordings of two or "
+                "more."
             )
         for label, count in windows.items():
             if count < learning.LEAST_WINDOWS:

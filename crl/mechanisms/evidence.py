@@ -57,7 +57,10 @@ class Evidence(NamedTuple):
         )
 
     def latent_clues(self, forecasts: Forecasts, weights: Floats) -> list[Clue]:
-        """Where a step starts, and its length. They are weak, but hold where the experts have seen nothing alike."""
+        """Where a step starts, and its length.
+
+        They are weak, but hold where the experts have seen nothing alike.
+        """
         return [
             self.centroids.clue(forecasts.previous, weights, forecasts.complete),
             self.step_sizes.clue(forecasts.log_step_size, weights, forecasts.complete),

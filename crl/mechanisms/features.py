@@ -67,7 +67,10 @@ def bridge(values: Floats, longest: int, causal: bool = False) -> Floats:
 
 
 def choose_span(stretches: list[list[Floats]]) -> int:
-    """About a cycle of the motion, or half of a long one, from each regime's stretches. Most must hold two."""
+    """About a cycle of the motion, or half of a long one, from each regime's stretches.
+
+    Most must hold two.
+    """
     cycle = np.median([cycle for own in stretches if (cycle := _cycle(own))] or [0])
     length = min(_usual_length(own) for own in stretches)
     wanted = np.clip(cycle, _USUAL_SPANS[0], max(_USUAL_SPANS[1], cycle / 2))

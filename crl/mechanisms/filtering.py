@@ -94,7 +94,7 @@ class Filter:
             spans = share / self.readers[0].signatures.span
             clues = self.evidence.signature_clues(reading[1], reading[2], near, spans)
             terms += [clue.likelihood(near) for clue in clues]
-            information, precision = (sum(parts)[0] for parts in zip(*terms[-2:], strict=True))
+            information, precision = (np.add(*parts)[0] for parts in zip(*terms[-2:], strict=True))
             pooled = self.states @ information - np.sum(self.states @ precision * self.states, 1) / 2
             gains = drift_gain(pooled - pooled[leaders], np.zeros(1), spans).clip(max=_MOST_GAIN * spans)
             scores[regimes:] += gains[regimes:]
@@ -168,7 +168,7 @@ class _Reader:
         terms = zip(TRUST, (*self.scatters, self.signatures.dynamics), features, strict=True)
         evidence = sum(trust * scatter.log_likelihood(part) for trust, scatter, part in terms)
         return (
-            evidence / self.signatures.span,
+            np.asarray(evidence) / self.signatures.span,
             features.location - self.offsets[0],
             features.noise - self.offsets[1],
         )

@@ -35,7 +35,10 @@ class Fitted(NamedTuple):
     normal_range: NormalRange
 
     def precise(self) -> "Fitted":
-        """With a network in float64. A filter would magnify the rounding that depends on the size of a batch."""
+        """With a network in float64.
+
+        A filter would magnify the rounding that depends on the size of a batch.
+        """
         return self._replace(network=copy.deepcopy(self.network).double())
 
     def gains(self) -> Tensor:
@@ -64,8 +67,8 @@ class Fitted(NamedTuple):
             rows is None or not self.evidence.signatures or np.isnan(rows).all()
         ):
             raise ValueError(
-                f"x has no {self.format.lag + 1} frames in a row without a missing value, which this model needs. "
-                "Fill the gaps, or fit it without the columns that are missing."
+                f"x has no {self.format.lag + 1} frames in a row without a missing value, which this model "
+                "needs. Fill the gaps, or fit it without the columns that are missing."
             )
         return Recording(forecasts, rows, unseen), sequences
 

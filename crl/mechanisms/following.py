@@ -1,7 +1,7 @@
 """Stage 2: the regimes' weights along a whole recording, which may rest, drift and jump.
 
-A smooth path with breaks is fitted first. A hidden Markov chain then weighs it, at each frame, against the pure
-regimes.
+A smooth path with breaks is fitted first. A hidden Markov chain then weighs it, at each frame, against the
+pure regimes.
 """
 
 import math
@@ -18,7 +18,8 @@ from crl.mechanisms.mixing import Clue, moving_average, step_discount, step_like
 from crl.mechanisms.smoother import Likelihood, Smoother
 from crl.validation import Floats
 
-# Frames are pooled in blocks. These grow with the regimes, so that the cubic cost of a block is quadratic a frame.
+# Frames are pooled in blocks. These grow with the regimes, so that the cubic cost of a block is quadratic a
+# frame.
 _REGIMES_A_FRAME, _BLOCKS_A_SPAN = 8, 12
 # Rounds of reweighting. A long recording, counted in frames times regimes, gets fewer.
 _MOST_ROUNDS, _LEAST_ROUNDS, _WORK, _SETTLED = 12, 2, 400_000, 5e-3
@@ -26,7 +27,8 @@ _SEARCHES = 3  # The first rounds, in which jumps and the timescale are searched
 _FIRST_WIDTH = 4  # Blocks, over which the first path is blurred.
 _PLACING = 1.0  # Nats that a jump gains merely by being put at its best place.
 _SPANS_OF_A_MOVE = 4
-# Of the median weight's variance. The weights share one sum, so the errors of vague ones leak into the others.
+# Of the median weight's variance. The weights share one sum, so the errors of vague ones leak into the
+# others.
 _LEAST_VARIANCE = 0.7
 
 
@@ -54,7 +56,10 @@ def follow(evidence: Evidence, recording: Recording, jump_rate: float | None = N
 
 
 class _Search:
-    """`trust` is the weight of the experts. The signatures have the rest, and all where frames are incomplete."""
+    """`trust` is the weight of the experts.
+
+    The signatures have the rest, and all where frames are incomplete.
+    """
 
     def __init__(self, evidence: Evidence, recording: Recording, trust: float) -> None:
         self.evidence, self.recording, self.trust = evidence, recording, trust
@@ -136,7 +141,9 @@ class _Search:
             clues = [
                 clue.discounted(clue.persistence) for clue in self.evidence.latent_clues(forecasts, seen)
             ]
-            likelihood.information[:] += self._in_blocks(sum(clue.information(seen) for clue in clues))
+            likelihood.information[:] += self._in_blocks(
+                np.sum([clue.information(seen) for clue in clues], 0)
+            )
             _add_precision(
                 likelihood, clues, self._in_blocks(np.column_stack([c.counts.sum(0) for c in clues]))
             )

@@ -42,9 +42,10 @@ def read_labels(regimes: Any, lengths: NDArray[np.intp]) -> Labels:
     entries = regimes.tolist() if hasattr(regimes, "tolist") else regimes
     if isinstance(entries, str) or not hasattr(entries, "__len__") or len(entries) != len(lengths):
         raise ValueError(
-            f"regimes needs a label for each of {len(lengths)} sequences, or a label for each of their frames."
+            f"regimes needs a label for each of {len(lengths)} sequences, or a label for each of their "
+            "frames."
         )
-    cells, repeats = [], []
+    cells, repeats = list[Any](), list[int]()
     for n, (entry, length) in enumerate(zip(entries, lengths, strict=True)):
         own = [entry] if _is_one(entry) else entry.tolist() if hasattr(entry, "tolist") else list(entry)
         if _is_one(entry) and _is_absent(entry):
@@ -88,7 +89,10 @@ def _number(cells: NDArray[Any]) -> Labels:
             "regimes must hold strings or integers, for each sequence or for each frame."
         ) from None
     # A column of integers with gaps has become one of floats.
-    labels = [int(x) if isinstance(x, Real) and float(x).is_integer() else x for x in distinct.tolist()]
+    labels = [
+        int(x) if isinstance(x, float | np.floating) and float(x).is_integer() else x
+        for x in distinct.tolist()
+    ]
     present = [label for label in labels if not _is_absent(label)]
     if not present:
         raise ValueError("No frame has a label. To find the regimes without labels, set n_regimes.")

@@ -49,7 +49,7 @@ def for_the_network(stretches: Stretches, lag: int) -> Sequences:
             f"Column {absent.all(0).argmax()} of X has no value in any labelled frame. Leave it out."
         )
     ends, owners = window_ends(sequences.lengths, lag)
-    complete = np.bincount(regimes[owners], _complete(absent.any(1), ends, lag))
+    complete = np.bincount(regimes[owners], _complete(np.asarray(absent.any(1)), ends, lag))
     if (complete >= np.maximum(LEAST_WINDOWS, _LEAST_COMPLETE * np.bincount(regimes[owners]))).all():
         return sequences
     # Guessed values are drawn, since a column that stood still would seem certain to the network.
@@ -69,7 +69,7 @@ def train(
     trainer: Trainer,
 ) -> tuple[Fitted, Diagnosis, NDArray[np.bool_]]:
     """The network's part, on the device. Also marks the frames that were held out."""
-    form, lag, absent = task.format, task.format.lag, np.isnan(sequences.rows).any(1)
+    form, lag, absent = task.format, task.format.lag, np.asarray(np.isnan(sequences.rows).any(1))
     rows = sequences.rows[~absent] if absent.any() else sequences.rows
     preprocessor = fit_preprocessor(rows, form.frame, task.latents, task.kind, trainer, 2 * task.steps)
     preparation = Preparation(preprocessor, Units.fit(sequences.inputs), lag)

@@ -135,7 +135,10 @@ def excess_noise(noise: Floats, complete: Floats) -> Floats:
 
 
 def step_discount(forecasts: Forecasts, weights: Floats) -> Floats:
-    """[time]: how many steps count as one. Where their noise is large or lasts, the experts are out of their depth."""
+    """[time]: how many steps count as one.
+
+    Where their noise is large or lasts, the experts are out of their depth.
+    """
     noise = forecasts.noise(weights)[0]
     excess = excess_noise(noise, forecasts.complete)
     return excess * autocorrelation_time(_robust_weight(noise) * noise / excess[:, None])

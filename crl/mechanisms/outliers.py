@@ -51,7 +51,7 @@ class NormalRange(NamedTuple):
         levels = _levels(forecasts, evidence.centroids, course.weights[unseen:])
         beyond = np.pad((levels < self.low) | (levels > self.high), ((unseen, 0), (0, 0)), "edge")
         if course.distance is None:
-            return beyond.any(1)
+            return np.asarray(beyond.any(1))
         too_still = np.pad(levels[:, 0] < self.low[0], (unseen, 0), "edge")
         unusual = course.trusted | ((evidence.misfit <= MOST_MISFIT) & (course.distance > _UNUSUAL))
         return (beyond.any(1) & unusual) | too_still | (course.distance > _FARTHEST)

@@ -163,6 +163,6 @@ class Signatures(NamedTuple):
 
 def _own(stretches: Sequence[Floats], regimes: NDArray[np.intp], regime: int) -> list[Floats]:
     """A regime's stretches, or of very many an even sample, without those that are too short to describe."""
-    own = [stretches[n] for n in np.flatnonzero(regimes == regime)]
+    own = [stretches[n] for n in np.flatnonzero(regimes == regime).tolist()]
     own = [stretch for stretch in own if len(stretch) >= LEAST_SPAN] or own
     return own[:: 1 + len(own) // _MOST_STRETCHES]

@@ -1,4 +1,5 @@
-"""The path on the simplex that best fits a Gaussian likelihood at every step, and is smooth between its breaks.
+"""The path on the simplex that best fits a Gaussian likelihood at every step, and is smooth between its
+breaks.
 
 Every system here is banded, so time and memory are linear in the length. Steps that the path cannot tell
 apart share a cell, which makes a slow drift cheap.
@@ -85,7 +86,8 @@ class Smoother:
     """Gives each coordinate of β a Matérn-3/2 prior of unit variance, which starts afresh at each break.
 
     Unless it is given, the prior's timescale is the one under which the data is most likely. With weak
-    evidence that would be a flat path, so `curiosity`, from 0 to 1, holds back those beyond the recording's length.
+    evidence that would be a flat path, so `curiosity`, from 0 to 1, holds back those beyond the recording's
+    length.
     """
 
     def __init__(
@@ -110,7 +112,10 @@ class Smoother:
         return self._width(self.timescale)
 
     def path(self, stiffenings: int = _STIFFENINGS) -> Floats:
-        """The most probable α ``[time, regime]``. Ever stiffer springs push the weights back to 0 from below."""
+        """The most probable α ``[time, regime]``.
+
+        Ever stiffer springs push the weights back to 0 from below.
+        """
         cells, basis, regimes = self._cells, self._cells.basis, len(self._cells.basis)
         outer = (basis[:, :, None] * basis[:, None]).reshape(regimes, -1)
         springs = np.zeros((len(cells.starts), regimes))

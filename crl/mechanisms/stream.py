@@ -45,7 +45,8 @@ class Stream:
         Parameters
         ----------
         x : array
-            One frame, or ``[time, ...]``. NaN marks a missing value. A refused frame leaves the stream as it was.
+            One frame, or ``[time, ...]``. NaN marks a missing value. A refused frame leaves the stream as it
+            was.
         inputs : array, optional
             The known drives of the same frames. Each drives the step to the next frame.
         return_std : bool

@@ -40,7 +40,10 @@ class Trait(NamedTuple):
         return Tally(spans.sum(0), weights.sum(0), weights.T @ known, weights.T @ np.where(known, rows, 0))
 
     def pull(self, tally: "Tally") -> "Offset":
-        """Within a single regime, an offset would explain a posture away. So it counts less the more one leads."""
+        """Within a single regime, an offset would explain a posture away.
+
+        So it counts less the more one leads.
+        """
         seen = tally.known / (tally.weights[:, None] + _TINY)
         counts = tally.spans / (tally.spans + _HALF_BOUT)
         precisions = (
@@ -85,7 +88,7 @@ class Offset(NamedTuple):
 
     @property
     def log_prior(self) -> float:
-        return -self.mean @ np.linalg.solve(self.trait.between, self.mean) / 2
+        return -float(self.mean @ np.linalg.solve(self.trait.between, self.mean)) / 2
 
     @property
     def scatter(self) -> Scatter:

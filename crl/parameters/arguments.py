@@ -115,6 +115,7 @@ def cut_at_resets(data: Measurements, dones: Any) -> tuple[Measurements, np.ndar
     marks = check_trajectories(dones, "dones", [1, 2], "[trajectory, time]")
     if len(marks) != len(data):
         raise ValueError(f"dones has {len(marks)} trajectories, but X has {len(data)}.")
+    resets = []
     for n, (own, rows) in enumerate(zip(marks, data.rows or (), strict=True)):
         if (
             own.size != len(own)
@@ -125,9 +126,20 @@ def cut_at_resets(data: Measurements, dones: Any) -> tuple[Measurements, np.ndar
             raise ValueError(
                 f"dones[{n}] must hold True or False for each of the {rows[-1] + 1} frames of X[{n}]."
             )
-        marks[n] = np.append(own, 0)[rows] > 0
-    parts, owner = lattice.cut(data, marks)
+        resets.append(np.append(own, 0)[rows] > 0)
+    parts, owner = lattice.cut(data, resets)
     return parts, np.searchsorted(owner, np.arange(len(data)))
+
+
+def episodes(data: Measurements, dones: Any, least: int) -> Measurements:
+    """The even stretches between resets and gaps that have `least` frames."""
+    parts = cut_at_resets(data, dones)[0]
+    whole, owner = lattice.pieces(lattice.spread_out(parts, lattice.usual_step(data))[0], least)
+    if not (covered := np.isin(data.groups, parts.groups[owner])).all():
+        raise ValueError(
+            f"X[{covered.argmin()}] has no {least} frames without a reset or a gap. Leave it out."
+        )
+    return whole
 
 
 def shaped_like(X: Any, schema: Schema, data: Measurements, found: Sequence[Floats]) -> Any:

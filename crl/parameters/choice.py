@@ -33,7 +33,10 @@ _STEERED = 0.3  # The share of the steps. An input that is held for two of them 
 
 
 def is_steered(even: Measurements) -> bool:
-    """Whether several variables are driven by an input that keeps changing. A controller needs single steps."""
+    """Whether several variables are driven by an input that keeps changing.
+
+    A controller needs single steps.
+    """
     changes = np.concatenate([np.diff(u[:-1], axis=0) != 0 for u in even.inputs])
     return even.values[0].shape[1] > 1 and bool((changes.mean(0) > _STEERED).any())
 

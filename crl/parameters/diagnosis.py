@@ -125,13 +125,15 @@ class Diagnosis:
         lines = [f"Training stopped early: {self.stop_reason}."] if self.stop_reason else []
         if self.resets:
             lines.append(
-                f"The fit left out {self.resets} step{'s' * (self.resets > 1)} in which most variables jump, as in a "
-                "reset. If such jumps belong to the dynamics, pass find_resets=False, or --keep-jumps."
+                f"The fit left out {self.resets} step{'s' * (self.resets > 1)} in which most variables "
+                "jump, as in a reset. If such jumps belong to the dynamics, pass find_resets=False, or "
+                "--keep-jumps."
             )
         for n in () if self.feedback is None else np.flatnonzero(self.feedback > MOST_FEEDBACK):
             lines.append(
-                f"The effect of input {n} cannot be told from that of the state, which predicts it, as under a "
-                "feedback law. Rollouts under other inputs mean little. Record with some noise added to that input."
+                f"The effect of input {n} cannot be told from that of the state, which predicts it, as "
+                "under a feedback law. Rollouts under other inputs mean little. Record with some noise "
+                "added to that input."
             )
         if self.gain < LEAST_GAIN:
             return [*lines, "Cannot tell: the parameters do not improve predictions on held-out recordings."]

@@ -19,11 +19,11 @@ class Dynamics(nn.Module):
 
     `history` is ``[batch, lag, ...]`` with the oldest frame first, and `params` is ``[batch, n_params]``.
     `inputs` is ``[batch, lag, input]``, for the same frames, so its last row drives this step. The result has
-    the dtype of `history`, and gradients with respect to all three. An edge that opens or closes makes a small
-    jump, which has no gradient.
+    the dtype of `history`, and gradients with respect to all three. An edge that opens or closes makes a
+    small jump, which has no gradient.
 
-    It scales in float64, since a variable may sit on an offset that float32 cannot resolve. Call `float()` for a
-    device without float64. Its weights are frozen, and `train()` does not make it draw its gates.
+    It scales in float64, since a variable may sit on an offset that float32 cannot resolve. Call `float()`
+    for a device without float64. Its weights are frozen, and `train()` does not make it draw its gates.
     """
 
     reading: Tensor  # With `offsets`, the map that `_fold` gives.
@@ -58,8 +58,8 @@ class Dynamics(nn.Module):
         inputs = history.new_empty(batch, sizes.lag, 0) if inputs is None else inputs
         if (history.shape, params.shape, inputs.shape) != shapes:
             raise ValueError(
-                f"history, params and inputs must have the shapes {[list(shape) for shape in shapes]}, but have "
-                f"{[list(part.shape) for part in (history, params, inputs)]}."
+                f"history, params and inputs must have the shapes {[list(shape) for shape in shapes]}, but "
+                f"have {[list(part.shape) for part in (history, params, inputs)]}."
             )
         kind = self.unit.dtype
         frame = self.unroll(history.flatten(2).to(kind), self.prepare(params), inputs.to(kind))
@@ -85,7 +85,10 @@ class Dynamics(nn.Module):
         return torch.addcmul(read[:, : sizes.outputs], unit.view(-1), mean.flatten(1)), log_scale, sources
 
     def unroll(self, history: Tensor, prepared: Tensor, inputs: Tensor) -> Tensor:
-        """As `step`, for as long as `inputs` [batch, lag + step - 1, input] lasts. Returns [batch, step, variable]."""
+        """As `step`, for as long as `inputs` [batch, lag + step - 1, input] lasts.
+
+        Returns [batch, step, variable].
+        """
         if (cell := self._cell()) is not None and recurrence.can_unroll(cell, history, prepared, inputs):
             return recurrence.unroll(cell, history, prepared, inputs)
         frames = []

@@ -140,7 +140,10 @@ def pool(evidence: Evidence, steps: Transitions, reweightings: int = 0) -> Poste
 
 
 def weigh(evidence: Evidence, shares: Tensor | None, posterior: Posterior | None) -> Tensor:
-    """[step, parameter, parameter + 1]: each step's precision and information. `posterior` has a row a step."""
+    """[step, parameter, parameter + 1]: each step's precision and information.
+
+    `posterior` has a row a step.
+    """
     residual, variance, slopes = evidence
     nu, precision = likelihood.DEGREES_OF_FREEDOM, 1 / variance
     if posterior is not None:

@@ -77,7 +77,8 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
     log_scale : bool, or list of names or indices
         The positive variables that are modelled by their logarithm. It needs the rollout model.
     find_resets : bool
-        Leaves out of the fit the steps in which most variables jump at once, though `dones` does not mark them.
+        Leaves out of the fit the steps in which most variables jump at once, though `dones` does not mark
+        them.
     recipe : {"default", "paper"}
         How to train. In the paper's recipe the encoder learns only through the decoder.
     encoder : {"auto", "least_squares", "mlp", "cnn"}
@@ -204,7 +205,8 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
             are held out together.
         inputs : ``[trajectory, time, input]``, optional
             Known drives. Each holds from its own frame to the next. To the rollout model, one that is 0 or
-            NaN in all but a few single frames is an event, such as a dose. A single input may be ``[trajectory, time]``.
+            NaN in all but a few single frames is an event, such as a dose. A single input may be
+            ``[trajectory, time]``.
         times : ``[trajectory, time]`` or ``[time]``, optional
             When each frame was recorded, padded with NaN. By default the frames are evenly spaced.
         dones : bool ``[trajectory, time]``, optional
@@ -226,7 +228,12 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
             self._fit(data, *lattice.even_view(data, least), schema, checkpoint, distributed)
         else:
             self._fit(
-                None, _episodes(data, dones, least), "dones marks resets", schema, checkpoint, distributed
+                None,
+                arguments.episodes(data, dones, least),
+                "dones marks resets",
+                schema,
+                checkpoint,
+                distributed,
             )
         return self
 
@@ -242,8 +249,8 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
     ) -> Self:
         """Trains on, and each parameter keeps its meaning. The first call is a `fit` of the one-step model.
 
-        Pass the whole buffer, with the new trajectories last. The arguments are those of `fit`. Each network takes
-        `steps` steps, by default a fifth of `max_steps`.
+        Pass the whole buffer, with the new trajectories last. The arguments are those of `fit`. Each network
+        takes `steps` steps, by default a fifth of `max_steps`.
         """
         inputs = arguments.inputs_in_place_of_y(X, y, inputs)
         if not hasattr(self, "_model"):
@@ -261,15 +268,15 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
             if steps is None
             else check_integer("steps", steps, minimum=1)
         )
-        even = _episodes(self._read(X, inputs, None, groups), dones, self.lag_ + 2)
+        even = arguments.episodes(self._read(X, inputs, None, groups), dones, self.lag_ + 2)
         _check_data(even, self.n_params_, self._schema)
         with self._training([], steps * (2 + len(model.rivals)), None, False) as job:
             solution, norms = search.continue_with(
                 model, self._diagnosis, even, self.find_resets, steps, self.seed, job
             )
         self._adopt(self._schema, solution.model, solution.diagnosis, norms)
-        done = self.history_["step"].max() if len(self.history_) else 0
-        history = [row | {"step": row["step"] + done} for row in solution.history]
+        done = float(self.history_["step"].max()) if len(self.history_) else 0
+        history = [row | {"step": int(float(row["step"]) + done)} for row in solution.history]
         self._finish_fit([*self.history_.to_dict("records"), *history], solution.diagnosis.stop_reason)
         return self
 
@@ -458,7 +465,10 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         return frames.to(next(x for x in (x0, params, inputs, std) if getattr(x, "requires_grad", False)))
 
     def dynamics(self) -> Dynamics:
-        """Returns a torch module from `(history, params, inputs)` to the next frame. It is a copy of its own."""
+        """Returns a torch module from `(history, params, inputs)` to the next frame.
+
+        It is a copy of its own.
+        """
         return self._step_model("dynamics()").dynamics(self._schema.frame)
 
     def tracker(self, forget: float = 0.0) -> Tracker:
@@ -629,7 +639,8 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         check_is_fitted(self)
         if not isinstance(self._model, StepModel):
             raise ValueError(
-                f"{method} needs the one-step model, and this fit took the rollout model, whose state is hidden. "
+                f"{method} needs the one-step model, and this fit took the rollout model, whose state is "
+                "hidden. "
                 'Fit with kind="one_step", or use forecast.'
             )
         if linear and not isinstance(self._model.network.encoder, Encoder):
@@ -643,17 +654,6 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
 
     def _read(self, X: Any, inputs: Any, times: Any = None, groups: Any = None) -> Measurements:
         return arguments.read_like(self._schema, X, inputs, times, groups, self._model.step)
-
-
-def _episodes(data: Measurements, dones: Any, least: int) -> Measurements:
-    """The even stretches between resets and gaps that have `least` frames."""
-    parts = arguments.cut_at_resets(data, dones)[0]
-    episodes, owner = lattice.pieces(lattice.spread_out(parts, lattice.usual_step(data))[0], least)
-    if not (covered := np.isin(data.groups, parts.groups[owner])).all():
-        raise ValueError(
-            f"X[{covered.argmin()}] has no {least} frames without a reset or a gap. Leave it out."
-        )
-    return episodes
 
 
 def _check_data(data: Measurements, n_params: int, schema: Schema) -> None:

@@ -26,7 +26,7 @@ _ENOUGH_TO_DIAGNOSE = 30  # Held-out recordings. With fewer, the diagnosis takes
 
 
 class Split(NamedTuple):
-    count: int  # Of the recordings.
+    recordings: int
     held_out: list[int]
 
 

@@ -23,7 +23,8 @@ class FrozenSpartan(nn.Module):
     def __init__(self, decoder: AdditiveSpartan) -> None:
         super().__init__()
         decoder, own = copy.deepcopy(decoder), decoder.sizes.features * decoder.sizes.lag
-        # The bias of `absorb` moves to the end of the layers before it, and the parameters' query makes up for that.
+        # The bias of `absorb` moves to the end of the layers before it, and the parameters' query makes up
+        # for that.
         shift = _bias(decoder.absorb)
         decoder.mix.get_parameter("1.reduce.bias").add_(shift.flatten())
         query_bias = _bias(decoder.parameter_query) - shift @ decoder.parameter_query.weight

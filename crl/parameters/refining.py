@@ -29,7 +29,7 @@ _ANCHOR = 1.0  # Recordings' worth of belief that the parameters have not moved.
 
 def grown_split(before: Split | None, count: int) -> Split:
     """What was trained on is not held out later. The buffer is taken to begin with the earlier recordings."""
-    seen, held = (before.count, before.held_out) if before and before.count <= count else (0, [])
+    seen, held = (before.recordings, before.held_out) if before and before.recordings <= count else (0, [])
     wanted = max(1, round(_HELD_OUT_SHARE * count)) - len(held)
     return Split(count, sorted([*held, *(seen + torch.randperm(count - seen)[: max(0, wanted)]).tolist()]))
 
@@ -40,7 +40,7 @@ def refine(model: StepModel, even: Measurements, steps: int, trainer: Trainer) -
     network, data = copy.deepcopy(model.network).to(device), model.transitions(even)
     encoder, split = network.encoder, grown_split(model.split, data.n_recordings)
     assert isinstance(encoder, Encoder)
-    held = np.isin(range(split.count), split.held_out)
+    held = np.isin(range(split.recordings), split.held_out)
     train, validation = (
         data.select(torch.tensor(np.flatnonzero(~held))),
         data.select(torch.tensor(split.held_out)),

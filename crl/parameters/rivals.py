@@ -1,4 +1,7 @@
-"""The decoders of the restarts that were not kept. Where they disagree with the kept one, the data is silent."""
+"""The decoders of the restarts that were not kept.
+
+Where they disagree with the kept one, the data is silent.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

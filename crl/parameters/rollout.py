@@ -101,7 +101,7 @@ def roll_out(dynamics: Dynamics, start: Start) -> Tensor:
     if not (finite := result.isfinite().all(2)).all():
         step = int(finite.all(0).int().argmin())
         raise ValueError(
-            f"The rollout of trajectory {finite[:, step].int().argmin()} blew up at step {step + 1}. Take fewer "
-            "steps, or start with states and parameters like those that were fitted."
+            f"The rollout of trajectory {finite[:, step].int().argmin()} blew up at step {step + 1}. Take "
+            "fewer steps, or start with states and parameters like those that were fitted."
         )
     return result

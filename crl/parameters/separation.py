@@ -1,6 +1,8 @@
-"""Whether the parameters' effects are truly apart, judged by the encoder's slopes and not by the learnt gates.
+"""Whether the parameters' effects are truly apart, judged by the encoder's slopes and not by the learnt
+gates.
 
-A gate also closes where a slope merely passes through 0, and a weak edge gets pruned. Both would certify a blend.
+A gate also closes where a slope merely passes through 0, and a weak edge gets pruned. Both would certify a
+blend.
 """
 
 from dataclasses import replace
@@ -22,7 +24,10 @@ _LEAST_SHARE = 0.03  # Of all that a parameter does.
 
 
 def split_by_input(encoder: Encoder, steps: Transitions) -> Tensor:
-    """[step, parameter, part, feature]. The parts are the tokens with the inputs at rest, and then what each adds."""
+    """[step, parameter, part, feature].
+
+    The parts are the tokens with the inputs at rest, and then what each adds.
+    """
 
     def slopes(inputs: Tensor) -> Tensor:
         return encoder(replace(steps, inputs=inputs)).slopes.unflatten(2, (encoder.sizes.tokens, -1))
@@ -46,7 +51,10 @@ def confirm(criterion: Identifiability, network: Network, survey: Transitions) -
 
 
 def apart_by_input(network: Network, survey: Transitions) -> NDArray[np.bool_]:
-    """[i, j]: whether i acts somewhere without j, once what each input adds is set apart. False without inputs."""
+    """[i, j]: whether i acts somewhere without j, once what each input adds is set apart.
+
+    False without inputs.
+    """
     if getattr(network.encoder, "rest", None) is None:
         return np.zeros((network.encoder.sizes.params,) * 2, bool)
     return _told_apart(network, survey, True)

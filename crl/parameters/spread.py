@@ -106,7 +106,8 @@ class Spread(NamedTuple):
             part.repeat(2 * pairs, *[1] * (part.ndim - 1)) for part in (*start[:3], std)
         )
         params, unit = dynamics.prepare(params + std * normal(params.shape[1])), dynamics.unit.view(-1)
-        # Where the model has seen nothing, its error is not noise that averages out. So it lasts through a draw.
+        # Where the model has seen nothing, its error is not noise that averages out. So it lasts through a
+        # draw.
         anchors, ignorance = torch.from_numpy(self.anchors), _NOVELTY_NOISE * unit * normal(variables)
         low, high = (dynamics.centre + sign * _WIDEST * dynamics.spread for sign in (-1, 1))
         low, high, frames, novelties = low.minimum(history[:, -1]), high.maximum(history[:, -1]), [], []

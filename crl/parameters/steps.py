@@ -30,7 +30,8 @@ from crl.validation import Floats
 
 _FARTHEST = 1e6  # In standard deviations of the data that was fitted.
 _DRAWS = 32
-# Of the calibration: its starts times the tokens, the steps that it looks ahead, and the fewest that it knows.
+# Of the calibration: its starts times the tokens, the steps that it looks ahead, and the fewest that it
+# knows.
 _MOST_NUMBERS, _HORIZON, _FEW_STEPS = 1500, 25, 5
 _SURVEYED, _MOST_FRAMES = 500, 500
 _TRAJECTORIES_AT_ONCE = 64
@@ -81,7 +82,7 @@ class StepModel:
             "step": self.step,
             "rivals": list(map(rival_tree, self.rivals)),
             "spread": self.spread and self.spread.to_tree(),
-            "split": self.split and {"count": self.split.count, "held_out": self.split.held_out},
+            "split": self.split and {"count": self.split.recordings, "held_out": self.split.held_out},
         }
 
     @classmethod

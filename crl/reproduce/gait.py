@@ -67,7 +67,8 @@ def fit_gait_baselines(seed: int, data: Path) -> Figures:
 def fit_without(performer: int, seed: int, data: Path) -> Figures:
     """The weight of "run" in the trials of a performer who was left out of training.
 
-    It gives the mean over their steady runs, and the correlation with the hips' speed in their changing trials.
+    It gives the mean over their steady runs, and the correlation with the hips' speed in their changing
+    trials.
     """
     trials = [trial for trial in _steady_trials(data) if trial.performer != 35] + _performer_35(data)
     model, baseline = _fit([trial for trial in trials if trial.performer != performer], seed)

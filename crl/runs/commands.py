@@ -89,7 +89,7 @@ def find_mixing(
     with _started(request, model, folder.MIXING, folder.SEGMENTS) as run:
         check_jump_rate(manner.jump_rate)
         names, files = lessons.label_files(lesson.regimes) if lesson.regimes else ([], {})
-        intervals = lesson.intervals and read_intervals(lesson.intervals)
+        intervals = read_intervals(lesson.intervals) if lesson.intervals else None
         steady = read(lesson.sources, request.layout, least=model.lag + 2, label=lesson.label, keep_gaps=True)
         steady = replace(steady, plan=replace(steady.plan, layout=replace(steady.plan.layout, objects=())))
         run.say(f"To learn from:\n{steady}")

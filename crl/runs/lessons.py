@@ -65,7 +65,10 @@ def by_file(data: Dataset, names: list[str], labels: dict[Path, str]) -> list[st
 def by_frame(
     data: Dataset, intervals: Intervals | None, unlabelled: tuple[str, ...]
 ) -> tuple[list[str], list[list[Any]]]:
-    """The names, and a label or None for each frame of `data.X`. Spellings that differ only in case are one."""
+    """The names, and a label or None for each frame of `data.X`.
+
+    Spellings that differ only in case are one.
+    """
     if intervals is not None:
         _check_intervals(intervals, data)
     steps = []
@@ -118,13 +121,14 @@ def _check_intervals(intervals: Intervals, data: Dataset) -> None:
         ):
             unit = "rows" if intervals.in_frames or not data.rate else "s"
             raise ValueError(
-                f"{intervals.source} ends at {intervals.ends[own].max():g}, but {name} runs from {first:g} to {last:g} "
-                f"{unit}. Give start and end in seconds, or name the columns start_frame and end_frame."
+                f"{intervals.source} ends at {intervals.ends[own].max():g}, but {name} runs from {first:g} "
+                f"to {last:g} {unit}. Give start and end in seconds, or name the columns start_frame and "
+                "end_frame."
             )
     if not used.all() and intervals.recordings is not None:
         raise ValueError(
-            f"{intervals.source} names the recording {intervals.recordings[used.argmin()]!r}, but there are only "
-            f"{listed(names, 8)}."
+            f"{intervals.source} names the recording {intervals.recordings[used.argmin()]!r}, but there are "
+            f"only {listed(names, 8)}."
         )
 
 

@@ -1,5 +1,7 @@
 """The pictures of a MechanismMoE's report."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
@@ -20,7 +22,7 @@ def path(rows: pd.DataFrame, regimes: list[str], unit: str, data: Dataset, recor
     rows, labels = rows.iloc[:: 1 + len(rows) // _MOST_POINTS], list(map(short, regimes))
     corners = 2 < len(regimes) <= _MOST_CORNERS
     figure = new_figure(9, max(4.6, 2.2 + 0.22 * len(regimes)))
-    mosaic = [["weights"] * 2 + ["simplex"] * corners, ["signals"] * 2 + ["simplex"] * corners]
+    mosaic: Any = [["weights"] * 2 + ["simplex"] * corners, ["signals"] * 2 + ["simplex"] * corners]
     axes = figure.subplot_mosaic(mosaic)
     weights, spreads = (rows[[regime + end for regime in regimes]].to_numpy() for end in ("", "_std"))
     axes["weights"].set_prop_cycle(color=_COLOURS)

@@ -45,7 +45,7 @@ def _from_version_1(kind: str, tree: Any) -> Any:
 def _from_version_2(kind: str, tree: Any) -> Any:
     if kind == "ParameterVAE":
         settings = {"kind" if name == "dynamics" else name: value for name, value in tree["settings"].items()}
-        added = (
+        added: dict[str, Any] = (
             {"rivals": [], "spread": None, "split": None}
             if tree["diagnosis"]["dynamics"] == "one_step"
             else {}

@@ -17,8 +17,8 @@ from sparse_attn.ops import rowwise, standins
 class Cell(NamedTuple):
     """A source is a token or an input. Its row holds what is known of it, and ends in a 1.
 
-    Each token embeds its own row. It adds the values of the sources to which it has an edge, mixes, and takes in
-    the entries of a context to which it has an edge. An edge is there if its logit exceeds its threshold.
+    Each token embeds its own row. It adds the values of the sources to which it has an edge, mixes, and takes
+    in the entries of a context to which it has an edge. An edge is there if its logit exceeds its threshold.
     """
 
     reading: (
@@ -65,7 +65,9 @@ def can_unroll(cell: Cell, history: Tensor, context: Tensor, drives: Tensor) -> 
 
 
 def unroll(cell: Cell, history: Tensor, context: Tensor, drives: Tensor) -> Tensor:
-    """From `history` [batch, lag, variable] and `drives` [batch, lag + step - 1, input] to [batch, step, variable]."""
+    """From `history` [batch, lag, variable] and `drives` [batch, lag + step - 1, input] to [batch, step,
+    variable].
+    """
     frames = history.new_empty(len(history), drives.shape[1] - history.shape[1] + 1, history.shape[2])
     stages = [
         ([step[:4] for step in stage], [x for step in stage for x in step[4:]]) for stage in cell.stages

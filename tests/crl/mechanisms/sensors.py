@@ -1,4 +1,7 @@
-"""A simulated sensor on people who sit, stand, walk and hop. Sitting and standing differ only by an offset."""
+"""A simulated sensor on people who sit, stand, walk and hop.
+
+Sitting and standing differ only by an offset.
+"""
 
 import numpy as np
 

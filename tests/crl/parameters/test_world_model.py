@@ -234,7 +234,8 @@ def test_unmarked_resets_are_found_but_no_collision_or_wrap(model):
 )
 def test_no_simulated_system_has_resets_or_feedback(name):
     sample = crl.systems.simulate(name, 60)
-    assert logs.find_resets(data := measurements(sample.states, sample.inputs)) is None
+    data = measurements(sample.states, sample.inputs)
+    assert logs.find_resets(data) is None
     states, inputs = [x[:, :, None] for x in data.values], [u[:-1] for u in data.inputs]
     assert (logs.feedback(states, inputs, 1) < 0.98).all()
 
