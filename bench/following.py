@@ -67,7 +67,7 @@ def rollouts(model: crl.ParameterVAE, batch: int, gradients: bool) -> list[str]:
 
 
 def mixing() -> Iterator[list[str]]:
-    """On oscillators that switch every 1,000 frames, whose measurement noise keeps the experts from holding."""
+    """On oscillators that switch every 1,000 frames, with more noise than the experts were fitted to."""
     for regimes, lengths in ((3, [6000]), (12, [6000, HOUR]), (48, [6000])):
         process, rng = crl.systems.SparseProcess(n_regimes=regimes), np.random.default_rng(0)
         train = process.pure(4)

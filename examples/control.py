@@ -16,14 +16,11 @@ from torch import Tensor, nn
 
 import crl
 
-MASSES, LENGTHS = (0.4, 2.5), (0.6, 1.4)
-TORQUE, STEP, TOP_SPEED = 15.0, 0.05, 30.0
-FALLEN, EPISODE, HOLD = (
-    1.5,
-    100,
-    25,
-)  # The angle at which an episode is lost, its steps, and those at one goal.
-HORIZON, ITERATIONS = 6, 2
+MASSES, LENGTHS = (0.4, 2.0), (0.6, 1.4)
+TORQUE, STEP, TOP_SPEED = 15.0, 0.1, 30.0
+FALLEN = 1.5  # The angle at which an episode is lost.
+EPISODE, HOLD = 60, 15  # Its steps, and those at one goal.
+HORIZON, ITERATIONS = 4, 2
 SPEED_COST, CHANGE_COST = 0.05, 0.002  # Weights beside the angle's error, before squaring.
 
 Step = Callable[[Tensor, Tensor, Tensor], Tensor]  # From states, parameters and torques to the next states.
@@ -77,7 +74,7 @@ def collect(count: int, seed: int, steps: int = 60) -> Log:
     pendulums, rows = Pendulums(count, seed), []
     for _ in range(steps):
         states = pendulums.states.copy()
-        torques = (-states @ [8, 1] + pendulums.rng.normal(0, 5, count)).clip(-TORQUE, TORQUE)
+        torques = (-states @ [8, 0.8] + pendulums.rng.normal(0, 3, count)).clip(-TORQUE, TORQUE)
         rows.append((states, torques, dones := np.abs(states[:, 0]) > FALLEN))
         pendulums.step(torques)
         pendulums.reset(dones, 0.8)
@@ -96,7 +93,7 @@ class Model(Protocol):
 
 class WorldModel:
     def __init__(self, log: Log, seed: int, steps: int) -> None:
-        self.model = crl.ParameterVAE(2, seed=seed, max_steps=steps).fit(
+        self.model = crl.ParameterVAE(2, lag=1, seed=seed, max_steps=steps).fit(
             log.states, inputs=log.torques, dones=log.dones
         )
         self.dynamics = self.model.dynamics()
@@ -127,9 +124,7 @@ class TrueModel:
 
 
 class Perceptron:
-    """Two hidden layers of 128. With `latents`, each pendulum has so many numbers, which are fitted by
-    descent.
-    """
+    """Two hidden layers of 128. With `latents`, it also fits so many numbers to each pendulum."""
 
     def __init__(self, log: Log, latents: int, seed: int, steps: int) -> None:
         torch.manual_seed(seed)

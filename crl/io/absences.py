@@ -19,7 +19,7 @@ class Absences(NamedTuple):
 
 
 def hide_gaps(values: Floats, times: Floats, names: Sequence[str]) -> Absences:
-    """Puts stand-ins into `values`, whose first columns are `names`, so that resampling cuts nothing there."""
+    """Puts stand-ins into `values`, whose first columns are `names`, so that resampling cuts nothing."""
     empty, longest, cells = np.isnan(values[:, : len(names)]), fillable_steps(values), {}
     others = np.asarray(~empty.all(1))
     for n in np.flatnonzero((empty & others[:, None]).any(0)).tolist():

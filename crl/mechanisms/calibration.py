@@ -1,4 +1,4 @@
-"""Completes a trained network: the signatures, how far the experts hold, and the check on held-out stretches."""
+"""Completes a trained network: the signatures, how far the experts hold, and the held-out check."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The few signals that describe a frame: its columns, or those mixtures of many that tell the regimes apart."""
+"""The few signals that describe a frame: its columns, or mixtures of many that tell regimes apart."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

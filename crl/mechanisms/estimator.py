@@ -279,8 +279,7 @@ class MechanismMoE(Estimator):
         causal: bool = False,
         jump_rate: float | str = "auto",
     ) -> pd.DataFrame:
-        """Returns a row for each stretch of one regime, and for each transition. It takes what `mixing`
-        takes.
+        """Returns a row for each stretch of one regime, and for each transition. It reads as `mixing` does.
 
         `start` is its first frame, and `end` the first after it. `regime` is the label of the regime that
         leads, and `confidence` its mean weight. Where the lead passes on gradually, the frames in which no

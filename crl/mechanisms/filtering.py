@@ -112,7 +112,7 @@ class Filter:
         return self.weights, np.sqrt(variance), pure
 
     def _discount(self, forecasts: Forecasts) -> float:
-        """How many times larger than Student's t the last steps' noise was, under the state that fits best."""
+        """How many times larger than Student's t the last steps' noise was, under the best state."""
         if seen := forecasts.complete.mean():
             shift, log_scale = forecasts.shift @ self.states.T, forecasts.log_scale @ self.states.T
             squares = ((forecasts.target[..., None] - shift) * np.exp(-log_scale)) ** 2

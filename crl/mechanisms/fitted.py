@@ -83,7 +83,7 @@ class Fitted(NamedTuple):
             return open_edges(self.network, self.preparation(sequences, "X")[0], ends)
 
     def log_likelihood(self, sequences: Sequences, regimes: np.ndarray | None) -> float:
-        """The mean over the complete steps, in each sequence's regime or else under a chain of the regimes."""
+        """The mean over the complete steps, in each sequence's regime or else under a chain of regimes."""
         forecasts = self.forecast(sequences, 1)
         (ends, owners), complete = window_ends(sequences.lengths, self.format.lag), forecasts.complete[0] > 0
         if not complete.any():

@@ -66,7 +66,7 @@ def _place(likelihood: Likelihood, low: int, high: int, left: Floats, right: Flo
 
 
 def _log_odds(likelihood: Likelihood, candidates: Steps, faces: Steps, size: int) -> Floats:
-    """Of a break against none, each at its best timescale, over the steps up to the neighbouring candidates."""
+    """Of a break against none, each at its best timescale, over the steps up to the next candidates."""
     bounds, parts = [0, *candidates, len(likelihood.information)], []
     for n, face in enumerate(faces):
         steps = candidates[n] + np.arange(-_CELLS * size, _CELLS * size)

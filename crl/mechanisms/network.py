@@ -90,9 +90,7 @@ class Network(nn.Module):
         return Evidence(latents[:, :, 0], self.experts.bend(latents[:, 0, 0])[0], prediction, edges)
 
     def gains(self) -> Tensor:
-        """[regime, latent, source]. Fixed gates are linear in the sources, so attending once serves every
-        window.
-        """
+        """[regime, latent, source]. Fixed gates are linear, so attending once serves every window."""
         regimes, _, sources = self.experts.reader.shape
         return self.experts.reader(self.whitening.new_ones(regimes, sources, 1), "threshold")[0][..., 0]
 

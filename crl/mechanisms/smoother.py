@@ -1,5 +1,4 @@
-"""The path on the simplex that best fits a Gaussian likelihood at every step, and is smooth between its
-breaks.
+"""The path on the simplex that best fits a Gaussian likelihood at every step, smooth between its breaks.
 
 Every system here is banded, so time and memory are linear in the length. Steps that the path cannot tell
 apart share a cell, which makes a slow drift cheap.
@@ -191,7 +190,7 @@ def _cut(likelihood: Likelihood, borders: NDArray[np.intp], size: int) -> tuple[
 
 
 def matern_precision(starts: NDArray[np.bool_], timescale: float) -> tuple[Floats, Floats]:
-    """The lower band of the precision of x_t = 2ρ·x_{t-1} - ρ²·x_{t-2} + noise, and each step's log-volume."""
+    """The lower band of the precision of x_t = 2ρ·x_{t-1} - ρ²·x_{t-2} + noise, and the log-volumes."""
     rho = np.exp(-1 / timescale)
     neighbours = 2 * rho / (1 + rho**2)
     stencils = np.array([[1, 0, 0], [1, -neighbours, 0], [1, -2 * rho, rho**2]])

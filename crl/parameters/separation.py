@@ -1,5 +1,4 @@
-"""Whether the parameters' effects are truly apart, judged by the encoder's slopes and not by the learnt
-gates.
+"""Whether the parameters' effects are truly apart, by the encoder's slopes and not by the learnt gates.
 
 A gate also closes where a slope merely passes through 0, and a weak edge gets pruned. Both would certify a
 blend.

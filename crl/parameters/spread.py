@@ -1,4 +1,4 @@
-"""Draws futures, from the parameters' posterior, the noise and the restarts, and knows how wide they must be."""
+"""Draws futures, from the parameters' posterior, the noise and the restarts, and calibrates their spread."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

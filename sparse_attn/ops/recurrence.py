@@ -65,8 +65,9 @@ def can_unroll(cell: Cell, history: Tensor, context: Tensor, drives: Tensor) -> 
 
 
 def unroll(cell: Cell, history: Tensor, context: Tensor, drives: Tensor) -> Tensor:
-    """From `history` [batch, lag, variable] and `drives` [batch, lag + step - 1, input] to [batch, step,
-    variable].
+    """Returns the frames [batch, step, variable].
+
+    `history` is [batch, lag, variable], and `drives` is [batch, lag + step - 1, input].
     """
     frames = history.new_empty(len(history), drives.shape[1] - history.shape[1] + 1, history.shape[2])
     stages = [

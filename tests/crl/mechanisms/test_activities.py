@@ -1,4 +1,4 @@
-"""Recordings as sensors give them: switches, still postures, new people, gaps, and frames that arrive live."""
+"""Recordings as sensors give them: switches, still postures, new people, gaps, and live frames."""
 
 import warnings
 
