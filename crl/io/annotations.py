@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from crl.io.cells import Cells, as_text, is_missing
 from crl.io.formats import read_tables
 from crl.io.names import fold, listed
-from crl.io.notes import Notes
+from crl.io.notes import Kind, Notes
 from crl.io.numbers import read_numbers
 from crl.io.plan import Layout
 from crl.io.table import Table
@@ -46,8 +46,15 @@ def read_regimes(cells: Cells) -> NDArray[Any]:
 
 def read_intervals(path: Path) -> Intervals:
     """The file's own separator and decimal mark hold, whatever those of the recordings are."""
-    layout = Layout()
-    table = next(iter(read_tables(path, layout, Notes())))
+    layout, notes = Layout(), Notes()
+    table = next(iter(read_tables(path, layout, notes)))
+    # Beside a recording such a line is a remark. Here it is more likely an interval with a slip in it.
+    lines = {kind: [note.details.get("line", 0) for note in notes if note.kind == kind] for kind in Kind}
+    for line in lines[Kind.TITLES] + lines[Kind.FOOTER]:
+        if line > max(lines[Kind.HEADERS], default=line):
+            raise ValueError(
+                f"{table.source}, line {line}: this is no interval. Mend it, or begin it with #."
+            )
     in_frames = _find(table, _START + _FRAMES) is not None
     starts, ends = (
         _times(table, _require(table, end + (_FRAMES if in_frames else _SECONDS)), layout)
@@ -74,6 +81,10 @@ def _require(table: Table, pattern: str) -> int:
 
 
 def _times(table: Table, column: int, layout: Layout) -> Floats:
+    if not re.fullmatch(
+        r"|-|s|sec|seconds|frames?|rows?", fold(unit := table.units.get(table.names[column], ""))
+    ):
+        raise ValueError(f"{table.source} has {table.names[column]!r} in {unit}. Give it in seconds.")
     texts = pd.Series(as_text(table.columns[column]).to_pylist(), dtype=str).str.strip()
     if texts.str.fullmatch(_CLOCK).all():
         return pd.to_timedelta(texts.str.replace(",", ".")).dt.total_seconds().to_numpy()

@@ -100,6 +100,7 @@ def test_no_labels():
         ("day.csv --intervals i.csv", "start,end,regime\n0,600,x\n600,1200,y\n", "start_frame and end_frame"),
         ("day.csv --intervals i.csv", "start,end,regime\n0,9,x\n8,20,y\n", "overlaps 'x'"),
         ("day.csv --intervals i.csv", "start,end,regime\n0,9,x\n20,9,y\n", "line 3"),
+        ("day.csv --intervals i.csv", "start,end,regime\nat 0,9,x\n9,12,y\n12,20,x\n", "line 2"),
         ("day.csv --intervals i.csv", "file,start,end,regime\nday,0,9,x\nnight,9,20,y\n", "'night'"),
     ],
 )
