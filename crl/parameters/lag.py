@@ -12,7 +12,8 @@ from crl.parameters.scaling import Standard, as_differences, cut_windows
 from crl.validation import Floats
 
 _LONGEST = 4
-_LONGEST_DELAY, _LATE_SHARE = 6, 0.25  # Of an input, in frames, and of the error that it must remove.
+_LONGEST_DELAY = 6  # Of an input, in frames.
+_INSTEAD, _BESIDES = 0.1, 0.6  # The share of the error that a late input must remove, in either role.
 _MOST_STEPS = 8000
 _RANDOM_FEATURES = 100
 # More history always helps a little, since it betrays the parameters. So a lag falls short only if some
@@ -38,7 +39,11 @@ def smooth_features(linear: Floats, rng: np.random.Generator) -> Floats:
 
 
 def _lag_of_inputs(states: Sequence[Floats], inputs: Sequence[Floats], least: int) -> int:
-    """Older inputs alone do not betray the parameters, so they count if they explain much of what is left."""
+    """The lag that reaches the latest input to act.
+
+    Older inputs always help a little, since the state that they led to betrays the parameters. So one counts
+    only if it predicts better in place of the newest, or if it alone removes most of the error.
+    """
     longest = min(
         _LONGEST_DELAY + 1, min(map(len, states)) - 2, int(np.median([len(x) for x in states])) // 2
     )
@@ -47,20 +52,23 @@ def _lag_of_inputs(states: Sequence[Floats], inputs: Sequence[Floats], least: in
     past, drives, change = cut_windows(states, inputs, longest)
     rng = np.random.default_rng(0)
     rows = rng.permutation(len(past))[:_MOST_STEPS]
-    recent = np.concatenate([past[rows].reshape(len(rows), -1, longest), drives[rows]], 1)[..., -least:]
-    known, change, drives = (
+    state = as_differences(past[rows].reshape(len(rows), -1, longest)[..., -least:])
+    state, change, drives = (
         Standard.of(x)(x)
-        for x in (
-            as_differences(recent).reshape(len(rows), -1),
-            change[rows].reshape(len(rows), -1),
-            drives[rows],
-        )
+        for x in (state.reshape(len(rows), -1), change[rows].reshape(len(rows), -1), drives[rows])
     )
-    design = smooth_features(known, rng)
-    older = (drives[..., -lag:-least].reshape(len(rows), -1) for lag in range(least, longest + 1))
-    left = np.array([_left(np.hstack([design, part]), change) for part in older])
-    serves = left <= left.min(0) / (1 - _LATE_SHARE) + _NEGLIGIBLE
-    return least + int(serves.all(1).argmax())
+    design = smooth_features(state, rng)
+
+    def left(inputs: Floats) -> Floats:
+        return _left(np.hstack([design, inputs.reshape(len(rows), -1)]), change) + _NEGLIGIBLE
+
+    lags = np.arange(least, longest + 1)
+    besides = np.array([left(drives[..., -lag:]) for lag in lags])
+    needed = [least, *lags[1:][(besides[1:] < (1 - _BESIDES) * besides[:-1]).any(1)]]
+    # A smooth input differs little from frame to frame, so no one frame of it stands out beside the others.
+    instead = np.array([left(drives[..., -lag:][..., :least]) for lag in lags])
+    needed += [*lags[instead.argmin(0)][instead.min(0) < (1 - _INSTEAD) * instead[0]]]
+    return int(max(needed))
 
 
 def _left(design: Floats, change: Floats) -> Floats:

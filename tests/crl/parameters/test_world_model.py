@@ -254,6 +254,11 @@ def test_the_lag_reaches_a_delayed_input(delay):
     assert choose_lag(list(X[..., None]), list(U[:, :-1, None])) == delay + 1
 
 
+def test_older_inputs_that_only_betray_a_parameter_leave_the_lag_alone():
+    motors = crl.systems.simulate("motor", 100, n_steps=50, seed=0)
+    assert choose_lag(list(motors.states[..., None]), list(motors.inputs[:, :-1])) == 1
+
+
 def test_marked_resets_equal_separate_windows(quick):
     X, U, dones, _ = springs(8, 0)
     dones[:, 14] = True
