@@ -106,7 +106,11 @@ def test_overwriting_removes_the_old_table_and_nothing_else():
         Path("run", name).write_bytes(text)
     Path("run/report.html").chmod(0o600)
     crl(f"{MIXING} -o run --overwrite")
-    assert set(contents("run", "[!.]*")) == RUN - {"parameters.csv"} | {"mixing.csv", "notes.txt"}
+    assert set(contents("run", "[!.]*")) == RUN - {"parameters.csv"} | {
+        "mixing.csv",
+        "segments.csv",
+        "notes.txt",
+    }
     assert mine.items() <= contents("run").items()
     assert Path("run/report.html").stat().st_mode & 0o777 == 0o600
 
@@ -127,9 +131,9 @@ def test_recordings_named_like_a_result_outlive_the_run():
 
 
 def test_a_file_that_comes_during_the_command_is_kept(monkeypatch):
-    def read(*arguments):
+    def read(*arguments, **options):
         Path("new/report.html").write_text("my work")
-        return original(*arguments)
+        return original(*arguments, **options)
 
     original = commands.read
     monkeypatch.setattr(commands, "read", read)
