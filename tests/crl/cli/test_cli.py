@@ -38,7 +38,9 @@ def test_bad_arguments(words, message):
 
 @pytest.mark.slow
 def test_demo(tmp_path, monkeypatch):
-    monkeypatch.setattr("crl.reproduce.demo._SETTINGS", {"max_steps": 500, "n_restarts": 1})
+    monkeypatch.setattr(
+        "crl.reproduce.demo._SETTINGS", {"max_steps": 500, "n_restarts": 1, "kind": "one_step"}
+    )
     result = crl("demo", "-o", tmp_path)
     mcc, f1 = map(float, re.search(r"MCC ([\d.]+), and F1 ([\d.]+)", result.output).groups())
     assert mcc > 0.95

@@ -196,6 +196,7 @@ def test_a_hidden_speed_and_random_starts_are_no_parameters():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_rollouts_prune_the_edges_that_are_not_there():
     rng, t = np.random.default_rng(0), np.linspace(0, 5, 15)
     rate, speed = rng.uniform(0.3, 1, (2, 40, 1))

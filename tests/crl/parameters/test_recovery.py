@@ -102,10 +102,16 @@ def test_process_noise_leaves_the_graph_its_direction():
     for t in range(11):
         x, y = X[:, t].T
         X[:, t + 1] += np.c_[0.9 * x, 0.7 * y + gain * x]
-    share = ParameterVAE(1, lag=1, n_restarts=1, max_steps=1000).fit(X).local_graphs(X).mean((0, 1))
+    share = (
+        ParameterVAE(1, lag=1, kind="one_step", n_restarts=1, max_steps=700)
+        .fit(X)
+        .local_graphs(X)
+        .mean((0, 1))
+    )
     assert share == pytest.approx(np.array([[1, 0, 0], [1, 1, 1]]), abs=0.25)
 
 
+@pytest.mark.long
 def test_the_papers_recipe_separates_the_parameters_through_its_decoder(drifts, new):
     model = ParameterVAE(2, lag=1, recipe="paper", n_restarts=1, max_steps=500).fit(*drifts(3000)[:2])
     found = model.transform(*new[:2])
@@ -115,6 +121,7 @@ def test_the_papers_recipe_separates_the_parameters_through_its_decoder(drifts, 
     assert np.array_equal(share > 0.9, np.eye(2))
 
 
+@pytest.mark.long
 def test_the_joint_phase_undoes_a_nonlinear_mixing(tmp_path):
     train, test = simulate("wind", 2000), simulate("wind", 500, seed=1)
     model = TrackedVAE(2, n_restarts=1, max_steps=1000).fit(train.states)

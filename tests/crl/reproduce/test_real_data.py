@@ -18,6 +18,7 @@ def _short_fits(monkeypatch):
         monkeypatch.setattr(module, "MechanismMoE", partial(MechanismMoE, max_steps=20, n_restarts=1))
 
 
+@pytest.mark.long
 def test_the_parameter_of_a_ball_follows_its_drag(recordings):
     """Chance gives correlations of about 0.3."""
     figures = parameters.fit_ball_drops(0, recordings)
