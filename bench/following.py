@@ -35,35 +35,30 @@ def pendulums(count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def rollouts(model: crl.ParameterVAE, batch: int, gradients: bool) -> list[str]:
+    """One call of `rollout`, and a loop over `dynamics()`, beside the same loop over a perceptron."""
     states, torques = (torch.tensor(part).float() for part in pendulums(batch))
-    params, pushes = torch.zeros(batch, 2), torques.requires_grad_(gradients)
+    params, pushes, dynamics = torch.zeros(batch, 2), torques.requires_grad_(gradients), model.dynamics()
     network = nn.Sequential(nn.Linear(6, 128), nn.SiLU(), nn.Linear(128, 128), nn.SiLU(), nn.Linear(128, 3))
     network.requires_grad_(False)
 
-    def perceptron() -> torch.Tensor:
+    def loop(step: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> torch.Tensor:
         frames = [states[:, 0]]
         for t in range(STEPS):
-            frames.append(frames[-1] + network(torch.cat([frames[-1], params, pushes[:, t]], 1)))
+            frames.append(step(frames[-1], pushes[:, t]))
         return torch.stack(frames[1:], 1)
 
     def timed(roll: Callable[[], torch.Tensor]) -> Callable[[], object]:
         return (lambda: torch.autograd.grad(roll().sum(), pushes)) if gradients else torch.no_grad()(roll)
 
-    times = in_turns(
-        {
-            "ours": timed(lambda: model.rollout(states[:, :1], params, STEPS, pushes)),
-            "mlp": timed(perceptron),
-        },
-        settles=True,
-    )
-    ours, other = map(median, times.values())
-    return [
-        str(batch),
-        "yes" if gradients else "no",
-        milliseconds(ours),
-        milliseconds(other),
-        f"{ours / other:.2f}",
-    ]
+    rolls = {
+        "rollout": lambda: model.rollout(states[:, :1], params, STEPS, pushes),
+        "module": lambda: loop(lambda x, push: dynamics(x[:, None], params, push[:, None])),
+        "perceptron": lambda: loop(lambda x, push: x + network(torch.cat([x, params, push], 1))),
+    }
+    times = in_turns({name: timed(roll) for name, roll in rolls.items()}, settles=True)
+    *ours, other = map(median, times.values())
+    ratios = [f"{own / other:.2f}" for own in ours]
+    return [str(batch), "yes" if gradients else "no", *map(milliseconds, (*ours, other)), *ratios]
 
 
 def mixing() -> Iterator[list[str]]:
@@ -91,7 +86,8 @@ def main() -> None:
     model = crl.ParameterVAE(2, lag=1, n_restarts=1, max_steps=50).fit(states, inputs=torques)
     torch.set_num_threads(1)
     rows = [rollouts(model, batch, gradients) for gradients in (False, True) for batch in (1, 500)]
-    header = ["batch", "gradients", "rollout, ms", "perceptron, ms", "ratio"]
+    header = ["batch", "gradients", "rollout, ms", "module, ms", "perceptron, ms"]
+    header += ["rollout's ratio", "module's ratio"]
     print("\n".join([*lines, "", f"{STEPS} steps, on one thread:", "", *table(header, rows)]))
 
 

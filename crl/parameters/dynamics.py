@@ -45,7 +45,8 @@ class Dynamics(nn.Module):
         self.register_buffer("unit", torch.tensor(scaling.unit))
         self.register_buffer("centre", torch.tensor(scaling.states.center[..., 0]).flatten())
         self.register_buffer("spread", torch.tensor(scaling.states.spread[..., 0]).flatten())
-        self.register_buffer("remix", remix.detach().clone())
+        # A product's rounding depends on the layout, which a saved model does not keep.
+        self.register_buffer("remix", remix.detach().clone(memory_format=torch.contiguous_format))
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> "Dynamics":
@@ -90,7 +91,10 @@ class Dynamics(nn.Module):
         Returns [batch, step, variable].
         """
         if (cell := self._cell()) is not None and recurrence.can_unroll(cell, history, prepared, inputs):
-            return recurrence.unroll(cell, history, prepared, inputs)
+            return recurrence.unroll(cell, history, prepared, inputs, self._unroll_plainly)
+        return self._unroll_plainly(history, prepared, inputs)
+
+    def _unroll_plainly(self, history: Tensor, prepared: Tensor, inputs: Tensor) -> Tensor:
         frames = []
         for t in range(inputs.shape[1] - self.sizes.lag + 1):
             frames.append(self.step(history, prepared, inputs[:, t : t + self.sizes.lag])[0][:, None])

@@ -5,7 +5,7 @@
 #include "forward.h"
 #include "inference/decode.h"
 #include "inference/prefill.h"
-#include "recurrence/forward.h"
+#include "recurrence/backward.h"
 #include "rowwise/backward.h"
 #include "stack/passes.h"
 #include "tiled.h"
@@ -58,9 +58,13 @@ bool run_inference(const Forward<Real>& call, int threads) {
   call.y_grad ? rowwise_backward(call, threads) : rowwise_forward(call, threads);
 }
 
+[[maybe_unused]] void run_recurrence(const RecurrenceCall& call, int threads) {
+  call.path_grad ? recurrence_backward(call, threads) : recurrence_forward(call, threads);
+}
+
 }  // namespace
 
 const Kernel<Real> kernel = {QUOTE(TARGET), run_forward, run_backward, run_inference,
-                             kFloat ? run_rowwise : nullptr, kFloat ? run_stack : nullptr, kFloat ? unroll : nullptr};
+                             kFloat ? run_rowwise : nullptr, kFloat ? run_stack : nullptr, kFloat ? run_recurrence : nullptr};
 
 }  // namespace sparse_attn::TARGET

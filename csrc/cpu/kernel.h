@@ -24,7 +24,7 @@ struct Kernel {
   // These run backward if they are given a result's gradient. They are null for double.
   void (*rowwise)(const rowwise::Call<Real>&, int threads);
   bool (*stack)(const stack::Call<Real>&, int threads);
-  void (*unroll)(const recurrence::Call<Real>&, int threads);  // Only forward.
+  void (*unroll)(const recurrence::Call<Real>&, int threads);
 };
 
 namespace float64 { extern const Kernel<double> kernel; }

@@ -1,16 +1,17 @@
 """A network that takes one frame to the next, in which tokens read each other through thresholded gates.
 
-`step` is differentiable. `unroll` takes many steps without gradients, on the CPU in one call of a kernel.
+`predict` is one step in PyTorch. On the CPU, `unroll` takes many in one call of a kernel for each pass.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from sparse_attn.backends.cpu import extension
-from sparse_attn.backends.modes import unobserved
+from sparse_attn.backends.modes import is_plain_backward, unobserved, untransformed_apply
 from sparse_attn.ops import rowwise, standins
 
 
@@ -54,25 +55,78 @@ def predict(cell: Cell, sources: Tensor, context: Tensor) -> tuple[Tensor, Tenso
 
 
 def can_unroll(cell: Cell, history: Tensor, context: Tensor, drives: Tensor) -> bool:
-    """Whether the kernel may take these arguments now."""
-    tensors = history, context, drives, *cell[:-1]
+    """Whether the kernel may take these arguments now. It has no gradients for the cell's own weights."""
+    weights = _weights(cell)
     return (
         standins.can_fuse(context)
-        and unobserved(*tensors)
-        and not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+        and unobserved(history, drives, *weights)
+        and not (torch.is_grad_enabled() and any(x.requires_grad for x in weights))
         and all(x.is_cpu and x.dtype == torch.float64 for x in (history, drives, cell.reading))
     )
 
 
-def unroll(cell: Cell, history: Tensor, context: Tensor, drives: Tensor) -> Tensor:
+def unroll(
+    cell: Cell, history: Tensor, context: Tensor, drives: Tensor, plain: Callable[..., Tensor]
+) -> Tensor:
     """Returns the frames [batch, step, variable].
 
-    `history` is [batch, lag, variable], and `drives` is [batch, lag + step - 1, input].
+    `history` is [batch, lag, variable], and `drives` is [batch, lag + step - 1, input]. `plain` maps the
+    three tensors to the same frames in PyTorch, for the derivatives that the kernel lacks.
     """
+    if torch.is_grad_enabled() and (history.requires_grad or context.requires_grad or drives.requires_grad):
+        return _unroll_fused(cell, plain, history, context, drives)
+    return _forward(cell, history, context, drives)
+
+
+def _weights(cell: Cell) -> list[Tensor]:
+    return [*cell[:-1], *(x for stage in cell.stages for step in stage for x in step[4:] if x is not None)]
+
+
+def _forward(cell: Cell, history: Tensor, context: Tensor, drives: Tensor) -> Tensor:
     frames = history.new_empty(len(history), drives.shape[1] - history.shape[1] + 1, history.shape[2])
+    _launch(cell, history=history, drives=drives, context=context.contiguous(), frames=frames)
+    return frames
+
+
+def _launch(cell: Cell, **tensors: Tensor) -> None:
     stages = [
         ([step[:4] for step in stage], [x for step in stage for x in step[4:]]) for stage in cell.stages
     ]
-    tensors = {"history": history, "drives": drives, "context": context.contiguous(), "frames": frames}
     extension.module.unroll(cell, tensors, stages, extension.instruction_set, torch.get_num_threads())
-    return frames
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, cell: Cell, plain: Callable[..., Tensor], *given: Tensor) -> Tensor:
+        frames = _forward(cell, *given)
+        ctx.cell, ctx.plain = cell, plain
+        # The copy lets the caller change the result. Saving the weights makes torch notice if they change.
+        ctx.save_for_backward(*given, frames.clone(), *_weights(cell))
+        return frames
+
+    @staticmethod
+    def backward(ctx: Any, frames_grad: Tensor) -> tuple[Tensor | None, ...]:
+        history, context, drives, frames = ctx.saved_tensors[:4]
+        if not is_plain_backward(frames_grad):
+            given, needed = (history, context, drives), ctx.needs_input_grad[2:]
+            return (
+                None,
+                None,
+                *standins.differentiate(lambda *x: (ctx.plain(*x),), given, needed, [frames_grad]),
+            )
+        path_grad = F.pad(frames_grad, (0, 0, history.shape[1], 0)).contiguous()
+        context_grad, drives_grad = context.new_zeros(context.shape), drives.new_zeros(drives.shape)
+        _launch(
+            ctx.cell,
+            history=history,
+            drives=drives,
+            context=context.contiguous(),
+            frames=frames,
+            path_grad=path_grad,
+            context_grad=context_grad,
+            drives_grad=drives_grad,
+        )
+        return None, None, path_grad[:, : history.shape[1]], context_grad, drives_grad
+
+
+_unroll_fused = untransformed_apply(_Fused)

@@ -261,9 +261,17 @@ std::vector<float> run_recurrence(const Kernel<float>& kernel, unsigned seed) {
   c.unit = doubles(1, c.tokens, c.features), c.history = doubles(c.rows, c.lag, variables);
   c.drives = doubles(c.rows, c.lag + c.steps - 1, c.inputs);
   std::vector<double> frames(static_cast<std::size_t>(c.rows * c.steps * variables), NAN);
-  c.frames = {frames.data(), {0, c.steps * variables, variables, 1}};
+  c.frames = {frames.data(), {0, c.steps * variables, variables, 1}}, c.result = {frames.data(), {0, c.steps * variables, variables, 1}};
   kernel.unroll(c, 2);
-  return {frames.begin(), frames.end()};
+  const Index length = c.lag + c.steps;
+  std::vector<double> path_grad(static_cast<std::size_t>(c.rows * length * variables), 1);
+  std::vector<double> drives_grad(static_cast<std::size_t>(c.rows * (length - 1) * c.inputs));
+  std::vector<float> results(static_cast<std::size_t>(c.rows * c.contexts));
+  c.path_grad = {path_grad.data(), {0, length * variables, variables, 1}};
+  c.drives_grad = {drives_grad.data(), {0, (length - 1) * c.inputs, c.inputs, 1}}, c.context_grad = results.data();
+  kernel.unroll(c, 2);
+  for (const std::vector<double>* part : {&frames, &path_grad, &drives_grad}) results.insert(results.end(), part->begin(), part->end());
+  return results;
 }
 
 // The Python tests hold the baseline against PyTorch.

@@ -14,7 +14,11 @@ struct Call {
   const Real *probe, *probe_bias, *input_keys, *thresholds, *values, *context_query, *context_thresholds, *absorb;
   const Real* context;
   View<const double> reading, offsets, unit, history, drives;
-  View<double> frames;
+  View<const double> frames;  // Backward reads the forward pass's result here. In forward it is `result` itself.
+  View<double> result;
+  // Backward adds to these. `path_grad` spans the history and the frames, and starts as the frames' gradient.
+  View<double> path_grad, drives_grad;
+  Real* context_grad;
 
   Index variables() const { return tokens * features; }
   Index sources() const { return tokens + inputs; }

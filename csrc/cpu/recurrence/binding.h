@@ -43,6 +43,13 @@ inline Call<float> read_call(Arguments cell, Arguments tensors, const py::sequen
   history.read(c.history, {kAbsent, c.rows, c.lag, c.variables()});
   drives.read(c.drives, {kAbsent, c.rows, c.lag + c.steps - 1, c.inputs});
   ARGUMENT(tensors, frames).read(c.frames, {kAbsent, c.rows, c.steps, c.variables()});
+  if (const Argument path_grad = ARGUMENT(tensors, path_grad)) {
+    path_grad.read(c.path_grad, {kAbsent, c.rows, c.lag + c.steps, c.variables()});
+    ARGUMENT(tensors, drives_grad).read(c.drives_grad, {kAbsent, c.rows, c.lag + c.steps - 1, c.inputs});
+    c.context_grad = ARGUMENT(tensors, context_grad).contiguous(c.rows * c.contexts);
+  } else {
+    ARGUMENT(tensors, frames).read(c.result, {kAbsent, c.rows, c.steps, c.variables()});
+  }
   if (c.reading.stride[3] != 1 || c.offsets.stride[3] != 1) throw py::value_error("reading and offsets must be contiguous");
   return c;
 }

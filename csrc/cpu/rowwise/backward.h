@@ -46,13 +46,59 @@ class ChunkShares {
   std::unique_ptr<Real[]> memory_;
 };
 
+// One group's weights as [out, in], which take a gradient from a step's result to its input.
+class ReversedSteps {
+ public:
+  explicit ReversedSteps(const RowCall& call) : call_(call) {
+    for (const RowStep& step : call.steps) weights_.push_back(panel_for(step.is_linear() ? step.out : 1, step.in));
+  }
+
+  void pack(Index group) {
+    for (std::size_t s = 0; s < call_.steps.size(); ++s) {
+      const RowStep& step = call_.steps[s];
+      if (!step.weight) continue;
+      const Real* weight = step.weight + group * step.weight_size();
+      if (step.kind == rowwise::Kind::kLinear)
+        transpose_in(weight, step.out, step.in, weights_[s]);
+      else
+        copy_in({weight, step.in, 1}, step.out, step.in, weights_[s]);
+    }
+  }
+
+  // Sets `grads[s]` from the later ones. `x` is the step's input.
+  template <class Grads>
+  void pass_back(std::size_t s, const Rows& x, const Grads& grads, Index count) const {
+    const RowStep& step = call_.steps[s];
+    const Rows dx = grads[s], dy = grads[s + 1];
+    if (step.is_linear()) {
+      multiply(dx, entries(dy), weights_[s], count, ceil_div(step.in, kLanes), step.out);
+    } else {
+      const Real gain = step.constant;
+      const Index vectors = ceil_div(step.out, kLanes);
+      for_each_vector(count, step.out, [&](Index i, Index n) {
+        const Vec open = sigmoid(gain * x(i, vectors + n)), passed = dy(i, n) * open;
+        dx(i, n) = passed;
+        dx(i, vectors + n) = passed * x(i, n) * ((1 - open) * gain);
+      });
+    }
+    for (std::size_t later = s; later < call_.steps.size(); ++later)
+      if (call_.steps[later].skip == static_cast<Index>(later + 1 - s)) {
+        const Rows skipped = grads[later + 1];
+        for_each_vector(count, step.in, [&](Index i, Index n) { dx(i, n) += skipped(i, n); });
+      }
+  }
+
+ private:
+  const RowCall& call_;
+  std::vector<Panel> weights_;
+};
+
 class alignas(64) RowBackwardWorker {
  public:
   RowBackwardWorker(const RowCall& call, const ChunkShares& shares)
       : call_(call), shares_(shares), chunks_(call), values_(call.steps.size()) {
     for (const RowStep& step : call.steps) {
       grads_.push_back(panel_for(rowwise::kTileRows, step.in));
-      weights_.push_back(panel_for(step.is_linear() ? step.out : 1, step.in));
       weight_grads_.push_back(panel_for(weight_rows(step), weight_width(step)));
       bias_grads_.push_back(panel_for(1, step.out));
     }
@@ -63,7 +109,7 @@ class alignas(64) RowBackwardWorker {
 
   void run(Index /*round*/, Index item) {
     const Index group = item / chunks_.count, chunk = item % chunks_.count, first = chunks_.first_tile(chunk);
-    if (group != packed_) pack(packed_ = group);
+    if (group != packed_) steps_.pack(packed_ = group);
     for (Index tile = first; tile < chunks_.first_tile(chunk + 1); ++tile) {
       const Index count = rows_in_tile(call_, tile);
       place_inputs(call_, call_.saved + (group * chunks_.tiles + tile) * call_.saved_per_tile(), values_);
@@ -85,53 +131,27 @@ class alignas(64) RowBackwardWorker {
   static Index weight_width(const RowStep& step) { return step.kind == rowwise::Kind::kLinear ? step.out : step.in; }
   static Index weight_rows(const RowStep& step) { return step.weight_size() / weight_width(step); }
 
-  void pack(Index group) {
-    for (std::size_t s = 0; s < call_.steps.size(); ++s) {
-      const RowStep& step = call_.steps[s];
-      if (!step.weight) continue;
-      const Real* weight = step.weight + group * step.weight_size();
-      if (step.kind == rowwise::Kind::kLinear)
-        transpose_in(weight, step.out, step.in, weights_[s]);
-      else
-        copy_in({weight, step.in, 1}, weight_rows(step), step.in, weights_[s]);
-    }
-  }
-
   void differentiate(std::size_t s, Index count, bool accumulate) {
     const RowStep& step = call_.steps[s];
-    const Rows x = values_[s], dx = grads_[s], dy = grads_[s + 1], weight = weights_[s];
-    const Index width = step.out, vectors = ceil_div(width, kLanes), in_vectors = ceil_div(step.in, kLanes);
+    const Rows x = values_[s], dy = grads_[s + 1];
+    const Index vectors = ceil_div(step.out, kLanes);
     for (Index n = 0; step.bias && n < vectors; ++n) {
       Vec& total = bias_grads_[s](0, n);
       total = (accumulate ? total : Vec{}) + sum_of(count, [&](Index i) { return dy(i, n); });
     }
-    if (step.is_linear()) {
-      if (step.kind == rowwise::Kind::kLinear)
-        multiply(weight_grads_[s], entries(x).transposed(), dy, step.in, vectors, count, accumulate);
-      else
-        multiply(weight_grads_[s], entries(dy).transposed(), x, width, in_vectors, count, accumulate);
-      if (s == 0 && !call_.x_grad) return;
-      multiply(dx, entries(dy), weight, count, in_vectors, width);
-    } else {
-      const Real gain = step.constant;
-      for_each_vector(count, width, [&](Index i, Index n) {
-        const Vec open = sigmoid(gain * x(i, vectors + n)), passed = dy(i, n) * open;
-        dx(i, n) = passed;
-        dx(i, vectors + n) = passed * x(i, n) * ((1 - open) * gain);
-      });
-    }
-    for (std::size_t later = s; later < call_.steps.size(); ++later)
-      if (call_.steps[later].skip == static_cast<Index>(later + 1 - s)) {
-        const Rows skipped = grads_[later + 1];
-        for_each_vector(count, step.in, [&](Index i, Index n) { dx(i, n) += skipped(i, n); });
-      }
+    if (step.kind == rowwise::Kind::kLinear)
+      multiply(weight_grads_[s], entries(x).transposed(), dy, step.in, vectors, count, accumulate);
+    else if (step.is_linear())
+      multiply(weight_grads_[s], entries(dy).transposed(), x, step.out, ceil_div(step.in, kLanes), count, accumulate);
+    if (s > 0 || call_.x_grad) steps_.pass_back(s, x, grads_, count);
   }
 
   const RowCall& call_;
   const ChunkShares& shares_;
   const Chunks chunks_;
   std::vector<Rows> values_;
-  std::vector<Panel> grads_, weights_, weight_grads_, bias_grads_;  // The weights are [out, in].
+  std::vector<Panel> grads_, weight_grads_, bias_grads_;
+  ReversedSteps steps_{call_};
   Index packed_ = -1;
 };
 

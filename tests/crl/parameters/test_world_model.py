@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -82,15 +83,42 @@ def test_the_module_and_its_kernel_compute_what_the_decoder_does(sizes, batch, i
 
     dynamics = Dynamics(*Rival(decoder, torch.eye(sizes.params + 1)[:, 1:]), scaling, frame)
     history, drives = torch.tensor(X[:batch, : sizes.lag]), torch.tensor(U[:batch])
-    for own in (params, params.clone().requires_grad_()):
-        np.testing.assert_allclose(
-            dynamics(history, own, drives[:, : sizes.lag]).detach(), expected, rtol=0, atol=1e-4
-        )
-    fused, stepwise = (
-        dynamics.unroll(history.flatten(2), own, drives[:, : sizes.lag + 2])
-        for own in (params, params.clone().requires_grad_())
-    )
-    torch.testing.assert_close(fused, stepwise.detach(), rtol=0, atol=1e-3)
+    given = [
+        x.requires_grad_() for x in (history.flatten(2).clone(), params, drives[:, : sizes.lag + 2].clone())
+    ]
+    upstream, results = torch.randn(batch, sizes.outputs, 3, dtype=torch.float64).mT, []
+    for learning in (False, True):  # Weights that need gradients keep the kernel out.
+        dynamics.requires_grad_(learning)
+        frame = dynamics(history, params, drives[:, : sizes.lag])
+        np.testing.assert_allclose(frame.detach(), expected, rtol=0, atol=1e-4)
+        frames = dynamics.unroll(*given)
+        results.append((frames, *torch.autograd.grad(frames, given, upstream)))
+    torch.testing.assert_close(*results, rtol=0, atol=1e-3)
+
+
+def test_the_kernel_leaves_further_derivatives_to_torch(model):
+    X, U, *_ = springs(3, 1)
+    dynamics, history, params = model.dynamics(), torch.tensor(X[:, :1]), torch.tensor(model.transform(X, U))
+    pushes = torch.tensor(U[:, :1, None], requires_grad=True)
+
+    def step(pushes):
+        return dynamics(history, params, pushes)
+
+    def cost(pushes):
+        return step(pushes).square().sum()
+
+    with mock.patch.object(extension.module, "unroll", wraps=extension.module.unroll) as kernel:
+        step(pushes).mul_(2).sum().backward()
+    assert kernel.call_count == 2
+    slopes = torch.func.jacrev(step)(pushes)
+    torch.testing.assert_close(pushes.grad, 2 * slopes.sum((0, 1)), rtol=1e-4, atol=1e-5)
+    for found, expected in (
+        (torch.autograd.functional.jacobian(step, pushes, vectorize=True), slopes),
+        (torch.autograd.functional.hessian(cost, pushes), torch.func.hessian(cost)(pushes)),
+    ):
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    dynamics.requires_grad_()(history, params, pushes.detach()).sum().backward()
+    assert all(weight.grad is not None for weight in dynamics.parameters())
 
 
 @pytest.mark.parametrize(
