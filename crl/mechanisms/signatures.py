@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.linalg import block_diag
 from scipy.ndimage import maximum_filter1d, median_filter, minimum_filter1d
 from scipy.special import softmax
 
-from crl.mechanisms import chain
+from crl.mechanisms import chain, claims
 from crl.mechanisms.channels import Channels, Describer
 from crl.mechanisms.features import LEAST_SPAN, choose_span
 from crl.mechanisms.scatter import Scatter, log_density
@@ -141,6 +142,10 @@ class Signatures(NamedTuple):
         evidence = dynamics + evidence_of([pull.scatter for pull in pulls])
         if tempered:
             evidence /= (distance[:, None] / _NEAR).clip(1)
+            within = block_diag(*(trait.scatter.covariances.mean(0) for trait in traits))
+            evidence -= claims.penalties(
+                evidence, np.hstack([location, noise]), within, 1 / share, chain.USUAL_RATE * block
+            )
         usual = median_filter((steps.min(1) / known[:, 0].clip(1))[middles], 2 * self.span // block | 1)
         return Reading(evidence, location, noise, np.maximum(distance, usual))
 

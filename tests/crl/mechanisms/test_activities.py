@@ -10,6 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import crl
 from crl import MechanismMoE
+from crl.mechanisms import claims
 from crl.mechanisms.diagnosis import Check
 from crl.mechanisms.following import Course
 from crl.mechanisms.segments import tabulate
@@ -49,6 +50,35 @@ def test_an_offset_does_not_explain_a_lone_posture_away(model, name):
 def test_two_postures_are_told_apart_under_an_offset_as_large_as_their_gap(model):
     x, labels = person(0, ["stand", "sit", "stand", "sit"])
     assert accuracy(model, x + np.array([0.5, 0, 0]), labels) > 0.95
+
+
+def bouts(centres, kinds, leads, seed=0):
+    """Evidence and features, ten blocks a span. Each kind of bout has a centre, and its nats a span."""
+    rng, kinds = np.random.default_rng(seed), np.repeat(kinds, 150)
+    evidence = np.array(leads)[kinds] / 10 + 0.05 * rng.normal(size=(len(kinds), 3))
+    return evidence, np.array(centres)[kinds, None] + 0.2 * rng.normal(size=(len(kinds), 4))
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+@pytest.mark.parametrize(
+    ("centres", "leads", "expected"),
+    [
+        (
+            [0, 2],
+            [[0, -15, -40], [0, -4, -40]],
+            [0, 1],
+        ),  # The second is another kind, and only faintly like 0.
+        ([0, 0], [[0, -15, -40], [0, -4, -40]], [0, 0]),  # They are alike.
+        ([0, 2], [[0, -5, -40], [0, -4, -40]], [0, 0]),  # The regimes are no farther apart than this.
+        ([0, 2], [[0, -60, -40], [0, -20, -40]], [0, 0]),  # Both are clearly 0.
+    ],
+)
+def test_unlike_bouts_share_a_regime_only_if_the_evidence_is_as_good(centres, leads, expected, gaps):
+    evidence, features = bouts(centres, [0, 1, 0, 1], leads)
+    if gaps:
+        features[150:300, 0] = features[400:460] = np.nan
+    found = (evidence - claims.penalties(evidence, features, np.eye(4), 10, 1e-3)).reshape(4, -1, 3)
+    assert found.sum(1).argmax(1).tolist() == 2 * expected
 
 
 def test_the_segments_are_the_bouts(model):
