@@ -31,7 +31,8 @@ class Dynamics(nn.Module):
     unit: Tensor  # [token, feature]
     centre: Tensor  # [variable], of the fitted data.
     spread: Tensor
-    remix: Tensor  # [1 + parameter, parameter]: an affine map to what the decoder reads.
+    remix: Tensor  # With `shift`, the affine map from the parameters to what the decoder reads.
+    shift: Tensor
 
     def __init__(self, decoder: Decoder, remix: Tensor, scaling: Scaling, frame: tuple[int, ...]) -> None:
         super().__init__()
@@ -46,7 +47,8 @@ class Dynamics(nn.Module):
         self.register_buffer("centre", torch.tensor(scaling.states.center[..., 0]).flatten())
         self.register_buffer("spread", torch.tensor(scaling.states.spread[..., 0]).flatten())
         # A product's rounding depends on the layout, which a saved model does not keep.
-        self.register_buffer("remix", remix.detach().clone(memory_format=torch.contiguous_format))
+        self.register_buffer("remix", remix[1:].detach().clone(memory_format=torch.contiguous_format))
+        self.register_buffer("shift", remix[0].detach().clone(memory_format=torch.contiguous_format))
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> "Dynamics":
@@ -62,14 +64,14 @@ class Dynamics(nn.Module):
                 f"history, params and inputs must have the shapes {[list(shape) for shape in shapes]}, but "
                 f"have {[list(part.shape) for part in (history, params, inputs)]}."
             )
-        kind = self.unit.dtype
-        frame = self.unroll(history.flatten(2).to(kind), self.prepare(params), inputs.to(kind))
-        return frame.view(batch, *self.frame).to(history.dtype if history.is_floating_point() else kind)
+        kind, rows = self.unit.dtype, history.flatten(2) if history.ndim > 3 else history
+        frame = self.unroll(_cast(rows, kind), self.prepare(params), _cast(inputs, kind))
+        return _cast(frame.view(batch, *self.frame), history.dtype if history.is_floating_point() else kind)
 
     def prepare(self, params: Tensor) -> Tensor:
         """The parameters as `step` takes them."""
         remix = self.remix
-        return torch.addmm(remix[0], params.to(remix.dtype), remix[1:])
+        return torch.addmm(self.shift, _cast(params, remix.dtype), remix)
 
     def step(self, history: Tensor, prepared: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From [batch, lag, variable] to the next frame [batch, variable], unchecked.
@@ -130,6 +132,11 @@ class _Whole(nn.Module):
         states, inputs = sources[:, : sizes.tokens, :-1], sources[:, sizes.tokens :, : sizes.lag]
         prediction = self.decoder(states.contiguous(), inputs.contiguous(), params)
         return prediction.mean, prediction.log_scale
+
+
+def _cast(x: Tensor, kind: torch.dtype) -> Tensor:
+    """`Tensor.to` takes microseconds to tell which of its forms is meant, even where it does nothing."""
+    return x if x.dtype == kind else x.type(kind)
 
 
 def _fold(scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:

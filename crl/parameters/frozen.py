@@ -9,11 +9,10 @@ from torch.nn import functional as F
 
 from crl.parameters.decoders import FORBIDDEN, GATE_SCALE, REQUIRED, AdditiveSpartan
 from crl.parameters.layers import TokenLinear, steps_of
-from sparse_attn.ops.recurrence import Cell
+from sparse_attn.ops.recurrence import Cell, Weights
 
-MOST_SOURCES = (
-    32  # With more, the attention kernel is faster than a gated copy of the sources for each token.
-)
+# With more, the attention kernel is faster than a gated copy of the sources for each token.
+MOST_SOURCES = 32
 
 
 class FrozenSpartan(nn.Module):
@@ -33,34 +32,25 @@ class FrozenSpartan(nn.Module):
             torch.cat([F.pad(layer.weight, (0, 0, 0, own - layer.weight.shape[1])), _bias(layer)], 1)
             for layer in (decoder.value, decoder.input_value)
         ]
-        buffers = {
-            "probe": torch.cat([decoder.query.weight, decoder.key.weight], 2),
-            "probe_bias": torch.cat([_bias(decoder.query), _bias(decoder.key)], 2),
-            "input_keys": decoder.input_keys,
+        flat, self._layout = Weights(
+            probe=torch.cat([decoder.query.weight, decoder.key.weight], 2),
+            probe_bias=torch.cat([_bias(decoder.query), _bias(decoder.key)], 2),
+            input_keys=decoder.input_keys,
+            values=torch.cat(rows).flatten(0, 1),
+            context_query=decoder.parameter_query.weight,
+            absorb=decoder.absorb.weight,
+            stages=[steps_of(stage) for stage in (decoder.embed, decoder.mix, decoder.head)],
+        ).flatten()
+        self.weights = nn.Parameter(flat)
+        for name, thresholds in {
             "thresholds": _ruled(threshold.expand(state_rules.shape), state_rules),
-            "values": torch.cat(rows).flatten(0, 1),
-            "context_query": decoder.parameter_query.weight,
             "context_thresholds": _ruled(threshold - query_bias[:, 0], parameter_rules)[:, None],
-            "absorb": decoder.absorb.weight,
-        }
-        for name, value in buffers.items():
-            self.register_buffer(name, value.detach().clone(memory_format=torch.contiguous_format))
-        self.stages = nn.ModuleList([decoder.embed, decoder.mix, decoder.head])
-        self._collect_steps()
+        }.items():
+            self.register_buffer(name, thresholds.contiguous())
 
     def cell(self, reading: Tensor, offsets: Tensor, unit: Tensor) -> Cell:
         buffers: Any = self._buffers
-        return Cell(reading, offsets, unit, **buffers, stages=self._steps)
-
-    def _apply(self, *arguments: Any, **settings: Any) -> Any:
-        """A move to another device may replace the parameters."""
-        super()._apply(*arguments, **settings)
-        self._collect_steps()
-        return self
-
-    def _collect_steps(self) -> None:
-        """Walking through the layers at each call would take as long as the kernels do."""
-        self._steps = [steps_of(stage) for stage in self.stages]
+        return Cell(reading, offsets, unit, **buffers, weights=self.weights, layout=self._layout)
 
 
 def _bias(layer: TokenLinear) -> Tensor:

@@ -62,9 +62,8 @@ void run_rowwise(const py::sequence& plan, py::dict tensors, const py::sequence&
   kernel.rowwise(call, usable(threads));
 }
 
-void run_recurrence(py::handle cell, py::dict tensors, const py::sequence& stages, const std::string& instruction_set,
-                    int threads) {
-  const recurrence::Call<float> call = recurrence::read_call(cell, tensors, stages);
+void run_recurrence(py::handle cell, py::dict tensors, const std::string& instruction_set, int threads) {
+  const recurrence::Call<float> call = recurrence::read_call(cell, tensors);
   const Kernel<float>& kernel = find_kernel(instruction_set);
   const py::gil_scoped_release release;
   kernel.unroll(call, usable(threads));

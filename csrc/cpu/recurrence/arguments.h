@@ -6,7 +6,7 @@
 
 namespace sparse_attn::recurrence {
 
-// The weights are contiguous, and have the shapes that `Cell` gives. Views are seen as [absent, row, time, column].
+// The weights are contiguous, and have the shapes that `Weights` and `Cell` give. Views are seen as [absent, row, time, column].
 template <class Real>
 struct Call {
   Index rows, steps, lag, tokens, features, inputs, contexts, depth;

@@ -1,41 +1,48 @@
 // Reads a call of the recurrence from Python. Nothing unchecked becomes a pointer.
 #pragma once
 
+#include <utility>
+
 #include "../rowwise/binding.h"
 #include "arguments.h"
 
 namespace sparse_attn::recurrence {
 
-// A stage is a plan, and a weight and a bias for each of its steps.
-inline rowwise::Call<float> read_stage(py::handle stage, Index groups, Index width) {
-  const auto parts = stage.cast<py::tuple>();
-  rowwise::Call<float> call = rowwise::read_plan(parts[0].cast<py::sequence>(), groups, 1, width);
-  rowwise::read_parameters(call, parts[1].cast<py::sequence>(), py::tuple());
-  return call;
+// Calls visit(pointer, count) in the order of `Weights.flatten`.
+template <class Visit>
+void for_each_weight(Call<float>& c, Visit visit) {
+  const Index width = c.width();
+  visit(c.probe, c.tokens * width * 2 * c.depth), visit(c.probe_bias, c.tokens * 2 * c.depth);
+  visit(c.input_keys, c.inputs * c.depth), visit(c.values, c.sources() * c.source_width() * width);
+  visit(c.context_query, c.tokens * width * c.contexts), visit(c.absorb, c.tokens * c.contexts * width);
+  for (rowwise::Call<float>* stage : {&c.embed, &c.mix, &c.head})
+    for (rowwise::Step<float>& step : stage->steps)
+      if (step.is_linear()) visit(step.weight, c.tokens * step.weight_size()), visit(step.bias, c.tokens * step.out);
 }
 
-inline Call<float> read_call(Arguments cell, Arguments tensors, const py::sequence& stages) {
+inline Call<float> read_call(Arguments cell, Arguments tensors) {
   Call<float> c = {};
+  const py::handle layout = cell.find(INTERNED("layout"));
+  const auto plans = layout.attr(INTERNED("plans")).cast<py::tuple>();
   const Argument history = ARGUMENT(tensors, history), drives = ARGUMENT(tensors, drives), unit = ARGUMENT(cell, unit);
   c.rows = history.size(0), c.lag = history.size(1), c.steps = drives.size(1) - c.lag + 1, c.inputs = drives.size(2);
   c.tokens = unit.size(0), c.features = unit.size(1);
-  c.contexts = ARGUMENT(tensors, context).size(1), c.depth = ARGUMENT(cell, input_keys).size(1);
+  c.contexts = ARGUMENT(tensors, context).size(1), c.depth = layout.attr(INTERNED("depth")).cast<Index>();
   for (const Index size : {c.rows, c.lag, c.steps, c.tokens, c.features, c.contexts, c.depth})
     if (size < 1) throw py::value_error("the call is empty");
-  c.embed = read_stage(stages[0], c.tokens, c.source_width() - 1);
+  const auto read_stage = [&](std::size_t n, Index in) { return rowwise::read_plan(plans[n].cast<py::sequence>(), c.tokens, 1, in); };
+  c.embed = read_stage(0, c.source_width() - 1);
   const Index width = c.width();
-  c.mix = read_stage(stages[1], c.tokens, width), c.head = read_stage(stages[2], c.tokens, width);
+  c.mix = read_stage(1, width), c.head = read_stage(2, width);
   if (c.mix.steps.back().out != width || c.head.steps.back().out != (2 + c.contexts) * c.features || c.depth % rowwise::kPadding)
     throw py::value_error("the widths of the stages do not fit");
 
-  c.probe = ARGUMENT(cell, probe).contiguous(c.tokens * width * 2 * c.depth);
-  c.probe_bias = ARGUMENT(cell, probe_bias).contiguous(c.tokens * 2 * c.depth);
-  c.input_keys = ARGUMENT(cell, input_keys).contiguous(c.inputs * c.depth);
+  Index size = 0;
+  for_each_weight(c, [&](const float*, Index count) { size += count; });
+  const float* next = ARGUMENT(cell, weights).contiguous(size);
+  for_each_weight(c, [&](const float*& weight, Index count) { weight = std::exchange(next, next + count); });
   c.thresholds = ARGUMENT(cell, thresholds).contiguous(c.tokens * c.sources());
-  c.values = ARGUMENT(cell, values).contiguous(c.sources() * c.source_width() * width);
-  c.context_query = ARGUMENT(cell, context_query).contiguous(c.tokens * width * c.contexts);
   c.context_thresholds = ARGUMENT(cell, context_thresholds).contiguous(c.tokens * c.contexts);
-  c.absorb = ARGUMENT(cell, absorb).contiguous(c.tokens * c.contexts * width);
   c.context = ARGUMENT(tensors, context).contiguous(c.rows * c.contexts);
   ARGUMENT(cell, reading).read(c.reading, {kAbsent, kAbsent, c.lag * (c.variables() + c.inputs), c.read_width()});
   ARGUMENT(cell, offsets).read(c.offsets, {kAbsent, kAbsent, kAbsent, c.read_width()});

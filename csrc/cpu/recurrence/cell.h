@@ -87,7 +87,7 @@ class CellPass {
   }
 
   bool takes_context(Index token, Index i, Index n) const { return logits_.scalars()(i, n) > c.context_thresholds[token * c.contexts + n]; }
-  bool reads(Index i, Index source) const { return edges_[static_cast<std::size_t>(source * rows + i)]; }
+  bool reads(Index i, Index source) const { return edges_.scalars()(source, i) != 0; }
   double unit(Index token, Index feature) const { return c.unit.row(0, 0, token)[feature * c.unit.stride[3]]; }
   // The frame by inertia, and then the sources' rows.
   double* read(Index i) { return read_.data() + i * c.read_width(); }
@@ -133,7 +133,7 @@ class CellPass {
   void attend(Index token, const Rows& hidden) {
     const Rows queries = probes_[static_cast<std::size_t>(token)];
     const Index vectors = c.depth / kLanes, width = c.source_width();
-    const Matrix<Real> sources = sources_.scalars(), gated = gated_.scalars();
+    const Matrix<Real> sources = sources_.scalars(), gated = gated_.scalars(), edges = edges_.scalars();
     for (Index source = 0; source < c.sources(); ++source) {
       const Rows keys = source < c.tokens ? probes_[static_cast<std::size_t>(source)].from(0, vectors)
                                           : Rows{&weights_.input_keys(source - c.tokens, 0), 0, 1};
@@ -142,7 +142,7 @@ class CellPass {
         Vec products = {};
         for (Index n = 0; n < vectors; ++n) products = fma(queries(i, n), keys(i, n), products);
         const bool edge = sum_in_every_lane(products)[0] > threshold;
-        edges_[static_cast<std::size_t>(source * rows + i)] = edge;
+        edges(source, i) = edge;
         for (Index n = source * width; n < (source + 1) * width; ++n) gated(i, n) = edge ? sources(i, n) : 0;
       }
     }
@@ -151,9 +151,8 @@ class CellPass {
 
   const CellWeights& weights_;
   std::vector<double> read_ = std::vector<double>(static_cast<std::size_t>(rows * c.read_width()));
-  std::vector<char> edges_ = std::vector<char>(static_cast<std::size_t>(rows * c.sources()));
   const Panel sources_ = panel_for(rows, c.sources() * c.source_width()), gated_ = panel_for(rows, c.sources() * c.source_width());
-  const Panel logits_ = panel_for(rows, c.contexts);
+  const Panel edges_ = panel_for(c.sources(), rows), logits_ = panel_for(rows, c.contexts);
   std::vector<Panel> probes_;  // For each token, a query and a key.
 };
 
