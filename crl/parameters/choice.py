@@ -41,7 +41,9 @@ def is_steered(even: Measurements) -> bool:
     return even.values[0].shape[1] > 1 and bool((changes.mean(0) > _STEERED).any())
 
 
-def try_one_step(even: Measurements, sizes: Sizes, max_steps: int) -> tuple[float | None, str]:
+def try_one_step(
+    even: Measurements, sizes: Sizes, state_lag: int, max_steps: int
+) -> tuple[float | None, str]:
     """The error that rollouts have to beat, or else None and the reason not to try them."""
     if sizes.outputs > MOST_VARIABLES:
         return None, f"there are over {MOST_VARIABLES} variables"
@@ -55,7 +57,7 @@ def try_one_step(even: Measurements, sizes: Sizes, max_steps: int) -> tuple[floa
 
     if by_pca(sizes.params + 2 * sizes.outputs) > _HOPELESS:
         return None, "no few numbers describe a whole recording"
-    error = _error(held, _simulate(train, held, sizes, max_steps), even)
+    error = _error(held, _simulate(train, held, sizes, state_lag, max_steps), even)
     share = error / max(by_pca(sizes.params), 1e-12)
     if share < (_ENOUGH_WITH_A_GRAPH if sizes.tokens > 1 else _ENOUGH_ALONE):
         return None, f"it reproduces held-out recordings with {share:.0%} of PCA's error"
@@ -86,9 +88,11 @@ def _error(held: Measurements, found: list[np.ndarray], whole: Measurements) -> 
     return root_mean_square(errors.clip(-_WORST, _WORST))
 
 
-def _simulate(train: Measurements, held: Measurements, sizes: Sizes, max_steps: int) -> list[np.ndarray]:
+def _simulate(
+    train: Measurements, held: Measurements, sizes: Sizes, state_lag: int, max_steps: int
+) -> list[np.ndarray]:
     """With the encoder's own network, after a short training."""
-    lag, scaling = sizes.lag, Scaling.fit(*as_tokens(train, sizes), sizes.lag)
+    lag, scaling = sizes.lag, Scaling.fit(*as_tokens(train, sizes), sizes.lag, state_lag)
     learnt, tried = (scaling.transitions(*as_tokens(part, sizes), part.groups) for part in (train, held))
     encoder = Encoder(sizes)
     warm_up(

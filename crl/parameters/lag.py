@@ -12,8 +12,6 @@ from crl.parameters.scaling import Standard, as_differences, cut_windows
 from crl.validation import Floats
 
 _LONGEST = 4
-_LONGEST_DELAY = 6  # Of an input, in frames.
-_INSTEAD, _BESIDES = 0.1, 0.6  # The share of the error that a late input must remove, in either role.
 _MOST_STEPS = 8000
 _RANDOM_FEATURES = 100
 # More history always helps a little, since it betrays the parameters. So a lag falls short only if some
@@ -27,57 +25,7 @@ _LEAST_STEPS_FOR_FOREST = 1000
 
 
 def choose_lag(states: Sequence[Floats], inputs: Sequence[Floats]) -> int:
-    """The least lag that serves every variable, and reaches back to every input that acts late."""
-    lag = _lag_of_states(states, inputs)
-    return _lag_of_inputs(states, inputs, lag) if inputs[0].shape[1] else lag
-
-
-def smooth_features(linear: Floats, rng: np.random.Generator) -> Floats:
-    """Standardised columns, and then random smooth functions of them."""
-    phases = linear @ rng.normal(0, linear.shape[1] ** -0.5, (linear.shape[1], _RANDOM_FEATURES))
-    return np.hstack([linear, 0.2 * np.cos(phases + rng.uniform(0, 2 * np.pi, _RANDOM_FEATURES))])
-
-
-def _lag_of_inputs(states: Sequence[Floats], inputs: Sequence[Floats], least: int) -> int:
-    """The lag that reaches the latest input to act.
-
-    Older inputs always help a little, since the state that they led to betrays the parameters. So one counts
-    only if it predicts better in place of the newest, or if it alone removes most of the error.
-    """
-    longest = min(
-        _LONGEST_DELAY + 1, min(map(len, states)) - 2, int(np.median([len(x) for x in states])) // 2
-    )
-    if longest <= least:
-        return least
-    past, drives, change = cut_windows(states, inputs, longest)
-    rng = np.random.default_rng(0)
-    rows = rng.permutation(len(past))[:_MOST_STEPS]
-    state = as_differences(past[rows].reshape(len(rows), -1, longest)[..., -least:])
-    state, change, drives = (
-        Standard.of(x)(x)
-        for x in (state.reshape(len(rows), -1), change[rows].reshape(len(rows), -1), drives[rows])
-    )
-    design = smooth_features(state, rng)
-
-    def left(inputs: Floats) -> Floats:
-        return _left(np.hstack([design, inputs.reshape(len(rows), -1)]), change) + _NEGLIGIBLE
-
-    lags = np.arange(least, longest + 1)
-    besides = np.array([left(drives[..., -lag:]) for lag in lags])
-    needed = [least, *lags[1:][(besides[1:] < (1 - _BESIDES) * besides[:-1]).any(1)]]
-    # A smooth input differs little from frame to frame, so no one frame of it stands out beside the others.
-    instead = np.array([left(drives[..., -lag:][..., :least]) for lag in lags])
-    needed += [*lags[instead.argmin(0)][instead.min(0) < (1 - _INSTEAD) * instead[0]]]
-    return int(max(needed))
-
-
-def _left(design: Floats, change: Floats) -> Floats:
-    """[variable]: the leave-one-out error of ridge regression."""
-    ridge = RidgeCV([1e-2, 1, 1e2], store_cv_results=True).fit(design, change)
-    return ridge.cv_results_.mean(0).reshape(change.shape[1], -1).min(1)
-
-
-def _lag_of_states(states: Sequence[Floats], inputs: Sequence[Floats]) -> int:
+    """The least lag that serves every variable."""
     longest = min(_LONGEST, int(np.median([len(x) for x in states])) - 2)
     usable = [n for n, x in enumerate(states) if len(x) > longest]
     past, drives, change = cut_windows([states[n] for n in usable], [inputs[n] for n in usable], longest)
@@ -105,6 +53,18 @@ def _lag_of_states(states: Sequence[Floats], inputs: Sequence[Floats]) -> int:
         if all(_by_forest(known, change[in_order, n]) >= _ENOUGH * best[n] for n in np.flatnonzero(~served)):
             return lag
     return longest
+
+
+def smooth_features(linear: Floats, rng: np.random.Generator) -> Floats:
+    """Standardised columns, and then random smooth functions of them."""
+    phases = linear @ rng.normal(0, linear.shape[1] ** -0.5, (linear.shape[1], _RANDOM_FEATURES))
+    return np.hstack([linear, 0.2 * np.cos(phases + rng.uniform(0, 2 * np.pi, _RANDOM_FEATURES))])
+
+
+def _left(design: Floats, change: Floats) -> Floats:
+    """[variable]: the leave-one-out error of ridge regression."""
+    ridge = RidgeCV([1e-2, 1, 1e2], store_cv_results=True).fit(design, change)
+    return ridge.cv_results_.mean(0).reshape(change.shape[1], -1).min(1)
 
 
 def _by_forest(known: Floats, change: Floats) -> float:

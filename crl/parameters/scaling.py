@@ -67,10 +67,12 @@ class Scaling:
     unit: Floats  # [token, feature]
 
     @classmethod
-    def fit(cls, states: Sequence[Floats], inputs: Sequence[Floats], lag: int) -> "Scaling":
+    def fit(cls, states: Sequence[Floats], inputs: Sequence[Floats], lag: int, read: int = 0) -> "Scaling":
+        """If only the last `read` frames of the state are to be read, an infinite spread hides the others."""
         past, drives, change = cut_windows(states, inputs, lag)
         past = as_differences(past)
         standard = Standard.of(past)
+        standard.spread[..., read or lag :] = np.inf
         spread = standard.spread[..., 0]
         design, change = _with_ones(standard(past).reshape(*past.shape[:2], -1)), change / spread
         rows = np.random.default_rng(0).permutation(len(design))[:_MOST_STEPS_TO_FIT]

@@ -12,9 +12,9 @@ from crl.parameters import choice, fitting, lattice, logs
 from crl.parameters.architecture import Architecture
 from crl.parameters.curves.fitting import MOST_VARIABLES, CurveFit, fit_curves
 from crl.parameters.curves.model import CurveModel
+from crl.parameters.delays import Lags, choose_lags
 from crl.parameters.diagnosis import Diagnosis
 from crl.parameters.encoder import Encoder
-from crl.parameters.lag import choose_lag
 from crl.parameters.measurements import Mask, Measurements
 from crl.parameters.network import Network
 from crl.parameters.outcome import Settings
@@ -46,6 +46,7 @@ class Problem(NamedTuple):
     settings: Settings
     seed: int
     find_resets: bool
+    state_lag: int = 0  # As in `Lags`, once that is known.
 
 
 class Solution(NamedTuple):
@@ -69,14 +70,8 @@ def solve(problem: Problem, job: Job) -> tuple[Solution, Norms]:
                 if resets
                 else problem
             )
-        assert problem.even is not None
-        lag = problem.sizes.lag or choose_lag(*as_tokens(problem.even, problem.sizes))
-        for n, x in enumerate(problem.even.values):
-            if len(x) < lag + 2:
-                raise ValueError(
-                    f"X[{n}] has too few time steps: {len(x)}, where each needs at least {lag + 2}."
-                )
-        problem = problem._replace(sizes=problem.sizes._replace(lag=lag))
+        problem, kept = _with_lags(problem)
+        owner = owner[kept]
     largest = min(_LARGEST_SIZE, int(data.groups.max()) - 1)
     first = problem.sizes.params or min(_FIRST_SIZE, largest)
     problem, tried = _choose_dynamics(problem, first, job)
@@ -100,11 +95,25 @@ def solve(problem: Problem, job: Job) -> tuple[Solution, Norms]:
 
     best = best._replace(diagnosis=replace(best.diagnosis, reason=problem.reason, resets=resets))
     best, norms = _measure(best, problem.seed)
-    return best._replace(
-        folds=[fold._replace(places=np.unique(owner[fold.places])) for fold in best.folds]
-        if resets
-        else best.folds
-    ), norms
+    folds = [fold._replace(places=np.unique(owner[fold.places])) for fold in best.folds]
+    return best._replace(folds=folds) if problem.even is not None else best, norms
+
+
+def _with_lags(problem: Problem) -> tuple[Problem, np.ndarray]:
+    """Also says which trajectories stay. One that is too short may go if its recording has another."""
+    even, given = problem.even, problem.sizes.lag
+    assert even is not None
+    lags = Lags(given, given) if given else choose_lags(*as_tokens(even, problem.sizes))
+    lengths = np.array([len(x) for x in even.values])
+    kept = np.flatnonzero(lengths >= lags.frames + 2)
+    if not (covered := np.isin(even.groups, even.groups[kept])).all():
+        n = covered.argmin()
+        raise ValueError(
+            f"X[{n}] has too few time steps: {lengths[n]}, where each needs at least {lags.frames + 2}."
+        )
+    return problem._replace(
+        even=even.select(kept), sizes=problem.sizes._replace(lag=lags.frames), state_lag=lags.states
+    ), kept
 
 
 def continue_with(
@@ -155,7 +164,9 @@ def _choose_dynamics(problem: Problem, count: int, job: Job) -> tuple[Problem, C
         ), None
     with isolated(problem.seed):
         sizes = problem.sizes._replace(params=count)
-        to_beat, reason = choice.try_one_step(problem.even, sizes, problem.settings.max_steps)
+        to_beat, reason = choice.try_one_step(
+            problem.even, sizes, problem.state_lag, problem.settings.max_steps
+        )
     if to_beat is not None:
         tried = _fit_curves(problem, count, job)
         with torch.no_grad():
@@ -182,7 +193,7 @@ def _fit_curves(problem: Problem, count: int, job: Job) -> CurveFit:
 def _fit_steps(problem: Problem, even: Measurements, count: int, job: Job) -> Solution:
     sizes = problem.sizes._replace(params=count)
     states, drives = as_tokens(even, sizes)
-    scaling = Scaling.fit(states, drives, sizes.lag)
+    scaling = Scaling.fit(states, drives, sizes.lag, problem.state_lag)
 
     def build() -> Network:
         network = problem.architecture.build(sizes)

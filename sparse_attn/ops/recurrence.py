@@ -34,8 +34,8 @@ class Weights(NamedTuple):
 
     def flatten(self) -> tuple[Tensor, "Layout"]:
         """In one tensor. To check each part at every call would take longer than a small step does."""
-        linear = [step for stage in self.stages for step in stage if step.kind != "gate"]
-        parts = [*self[:-1], *(x for step in linear for x in step[4:])]
+        layers = [x for stage in self.stages for step in stage for x in step[4:] if x is not None]
+        parts = [*self[:-1], *layers]
         plans = tuple(tuple(step[:4] for step in stage) for stage in self.stages)
         layout = Layout(plans, self.input_keys.shape[1], tuple(tuple(x.shape) for x in parts))
         return torch.cat([x.flatten() for x in parts]), layout
@@ -54,7 +54,8 @@ class Layout(NamedTuple):
         def step(plan: Any) -> rowwise.Step:
             return rowwise.Step(*plan, *(() if plan[0] == "gate" else (next(parts), next(parts))))
 
-        return Weights(*own, [[step(plan) for plan in plans] for plans in self.plans])
+        stages = [[step(plan) for plan in plans] for plans in self.plans]
+        return Weights(*own, stages)  # type: ignore[call-arg]
 
 
 class Cell(NamedTuple):
@@ -75,7 +76,9 @@ def predict(cell: Cell, sources: Tensor, context: Tensor) -> tuple[Tensor, Tenso
     weights = cell.layout.unflatten(cell.weights)
     (embed, mix, head), (tokens, features) = weights.stages, cell.unit.shape
     hidden = rowwise.apply(sources[:, :tokens, :-1].transpose(0, 1), embed)
-    queries, keys = torch.baddbmm(weights.probe_bias, hidden.detach(), weights.probe).transpose(0, 1).chunk(2, 2)
+    queries, keys = (
+        torch.baddbmm(weights.probe_bias, hidden.detach(), weights.probe).transpose(0, 1).chunk(2, 2)
+    )
     keys = torch.cat([keys, weights.input_keys.expand(len(sources), -1, -1)], 1)
     edges = torch.bmm(queries, keys.mT) > cell.thresholds
     read = (edges[..., None] * sources[:, None]).flatten(2) @ weights.values

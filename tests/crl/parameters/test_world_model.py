@@ -14,29 +14,13 @@ from crl import ParameterVAE
 from crl.parameters import arguments, logs
 from crl.parameters.decoders import AdditiveSpartan
 from crl.parameters.dynamics import Dynamics
-from crl.parameters.lag import choose_lag
 from crl.parameters.rivals import Rival
 from crl.parameters.scaling import Scaling, cut_windows
 from crl.parameters.separation import _apart
 from crl.parameters.transitions import Sizes
 from sparse_attn.backends.cpu import extension
 
-
-def springs(count, seed, steps=31, delay=0, law=None, resets=0.0, gains=(0.5, 2), push=2.0):
-    """A stiffness and an input's gain, which both act on the speed alone."""
-    rng = np.random.default_rng(seed)
-    truth = np.column_stack([rng.uniform(0.5, 3, count), rng.uniform(*gains, count)])
-    X, U, dones = (
-        [rng.normal(size=(count, 2))],
-        rng.uniform(-push, push, (count, steps)),
-        rng.random((count, steps)) < resets,
-    )
-    for t in range(steps):
-        x, v = X[-1].T
-        U[:, t] = U[:, t] if law is None else law(x, v)
-        v = v + 0.1 * (-truth[:, 0] * x - 0.1 * v + truth[:, 1] * U[:, t - delay] * (t >= delay))
-        X.append(np.where(dones[:, t, None], rng.normal(size=(count, 2)), np.c_[x + 0.1 * v, v]))
-    return np.stack(X[:-1], 1), U, dones, truth
+from .driven import springs
 
 
 @pytest.fixture(scope="module")
@@ -274,17 +258,6 @@ def test_no_simulated_system_has_resets_or_feedback(name):
 def test_an_input_that_follows_the_state_is_named(law, quick):
     X, U, *_ = springs(60, 0, law=law)
     assert "effect of input 0 cannot be told" in quick(lag=1).fit(X, inputs=U).diagnose().verdict
-
-
-@pytest.mark.parametrize("delay", [0, 1, 2, 4])
-def test_the_lag_reaches_a_delayed_input(delay):
-    X, U, *_ = springs(60, 0, delay=delay)
-    assert choose_lag(list(X[..., None]), list(U[:, :-1, None])) == delay + 1
-
-
-def test_older_inputs_that_only_betray_a_parameter_leave_the_lag_alone():
-    motors = crl.systems.simulate("motor", 100, n_steps=50, seed=0)
-    assert choose_lag(list(motors.states[..., None]), list(motors.inputs[:, :-1])) == 1
 
 
 def test_marked_resets_equal_separate_windows(quick):
