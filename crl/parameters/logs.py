@@ -10,13 +10,10 @@ from crl.parameters.scaling import Standard, as_differences, cut_windows
 from crl.validation import Floats
 
 _MOST_STEPS, _CHUNK, _ROUNDS, _RIDGE = 6000, 20_000, 5, 1e-3
-_UNUSUAL = (
-    8.0  # Typical errors of a smooth prediction, from which a step is a jump. One variable needs twice that.
-)
-_FAR, _NEAR = (
-    0.25,
-    0.05,
-)  # In a variable's spread: the jump that shows a reset, and the least that counts then.
+# Typical errors of a smooth prediction, from which a step is a jump. One variable needs twice that.
+_UNUSUAL = 8.0
+# In a variable's spread: the jump that shows a reset, and the least that counts then.
+_FAR, _NEAR = 0.25, 0.05
 _MOST_RESETS = 0.1  # The share of the steps. More jumps than that are the dynamics.
 _LEAST_RESETS = 3
 

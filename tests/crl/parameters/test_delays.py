@@ -44,7 +44,7 @@ def test_a_feedback_law_has_no_delay(law):
 def test_a_fit_reads_the_late_input_and_only_the_newest_state(tmp_path):
     X, U, dones, truth = springs(20, 0, 40, delay=4)
     dones[0, 5] = True  # It leaves an episode that is too short for this lag.
-    crl.ParameterVAE(2, n_restarts=1, max_steps=80).fit(X, inputs=U, dones=dones).save(tmp_path / "model")
+    crl.ParameterVAE(2, n_restarts=1, max_steps=300).fit(X, inputs=U, dones=dones).save(tmp_path / "model")
     model = crl.load(tmp_path / "model")
     assert model.lag_ == 5
     history, pushes = (torch.tensor(part[:, :5], requires_grad=True) for part in (X, U[..., None]))
