@@ -74,9 +74,8 @@ def test_a_git_url_then_from_inside_the_checkout_and_then_damaged(checkout, tmp_
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], ["commit", "-m", "Start"]):
         run(git, *identity, *command, cwd=checkout)
-    install(
-        f"git+{checkout.as_uri()}", site := tmp_path / "site", NVCC="false"
-    )  # A broken nvcc is no obstacle.
+    # A broken nvcc is no obstacle.
+    install(f"git+{checkout.as_uri()}", site := tmp_path / "site", NVCC="false")
     assert use(site, tmp_path).stdout == "['reference', 'cpu'] 6.0\n"
     assert use(site, checkout, expected=checkout).stdout == "['reference', 'cpu'] 6.0\n"
 

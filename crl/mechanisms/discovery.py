@@ -69,9 +69,8 @@ def _first_clusters(plain: Signatures, sample: list[Floats], count: int, seed: i
         [noise, products],
         [location, noise, products],
     ):
-        with warnings.catch_warnings(
-            action="ignore", category=ConvergenceWarning
-        ):  # Of too few distinct points.
+        # Of too few distinct points.
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             clusters = KMeans(count, n_init=3, random_state=seed % 2**32).fit_predict(np.hstack(view))
         starts.append(np.repeat(clusters, lengths).astype(np.intp))
     return starts

@@ -135,9 +135,8 @@ class AdditiveSpartan(Decoder):
         slots = torch.eye(sizes.params, dtype=params.dtype, device=params.device).expand(batch, -1, -1)
         q = self.parameter_query(hidden).transpose(0, 1)
         second = self.add_up(q, slots, slots * params[:, None], graph, param_rules)
-        arrived = second.total.transpose(
-            0, 1
-        )  # The parameters that each token may see, and 0 for the others.
+        # The parameters that each token may see, and 0 for the others.
+        arrived = second.total.transpose(0, 1)
         out = run(hidden + self.absorb(arrived), self.head).unflatten(2, (-1, sizes.features))
         mean, log_scale, slopes = out.tensor_split([1, 2], 2)
         mean = mean[:, :, 0] + (slopes * arrived[..., None]).sum(2)

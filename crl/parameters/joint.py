@@ -25,10 +25,8 @@ _ROBUST_SCALE = 3.0  # In root mean squared errors. A larger error counts only b
 # what the loss would rise by under another recording's parameters.
 _MARGIN_OVER_LOSS, _MARGIN_OVER_GAIN = 2.5, 0.2
 _LOGIT_GAIN = 4e3  # On `logit_weight`, in margins.
-_COOLING = (
-    0.2,
-    0.55,
-)  # The part of the phase in which the margin and the logit loss shrink, by these factors:
+# The part of the phase in which the margin and the logit loss shrink, by these factors:
+_COOLING = (0.2, 0.55)
 _LAST_MARGIN, _LAST_LOGIT_WEIGHT = 0.04, 0.002
 _LAST_LEVEL = 0.4  # The loss itself falls as the rate decays, and the bound keeps up with it.
 _OPEN_BIAS, _BIAS_DECAY_SHARE = 3.0, 0.06  # Gates that were held open close gradually.

@@ -77,9 +77,8 @@ def feedback(states: list[Floats], inputs: list[Floats], lag: int) -> Floats:
     for n in np.flatnonzero((left > 0.01) & (left < 0.6)):  # A law that saturates or switches takes a forest.
         forest = ExtraTreesRegressor(20, random_state=0).fit(known[:split], wanted[:split, n])
         errors = np.sort((forest.predict(known[split:]) - wanted[split:, n]) ** 2)
-        left[n] = min(
-            left[n], errors[: int(0.9 * len(errors)) + 1].mean()
-        )  # It is unsure at the switch itself.
+        # It is unsure at the switch itself.
+        left[n] = min(left[n], errors[: int(0.9 * len(errors)) + 1].mean())
     return (1 - left / wanted[split:].var(0).clip(1e-12)).clip(0, 1) * (wanted[split:].var(0) > 1e-12)
 
 

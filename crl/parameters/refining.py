@@ -20,10 +20,8 @@ from crl.parameters.warm_up import refine_encoder
 from crl.training import Figures, Trainer
 
 _DECODER_RATE, _HELD_OUT_SHARE = 2e-3, 0.2
-_PRICE, _LOGIT_WEIGHT = (
-    1e-3,
-    1e-6,
-)  # Nats a path keep idle gates shut, and the second keeps them free to move.
+# Nats a path keep idle gates shut, and the second keeps them free to move.
+_PRICE, _LOGIT_WEIGHT = 1e-3, 1e-6
 _ANCHOR = 1.0  # Recordings' worth of belief that the parameters have not moved.
 
 

@@ -15,9 +15,8 @@ from crl.parameters.network import Network
 from crl.parameters.transitions import Transitions
 
 _MOST_RIVALS = 3
-_WORST = (
-    4.0  # Times the kept one's squared error. A restart that is worse has failed, or reads other parameters.
-)
+# Times the kept one's squared error. A restart that is worse has failed, or reads other parameters.
+_WORST = 4.0
 
 
 class Rival(NamedTuple):

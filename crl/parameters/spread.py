@@ -16,18 +16,16 @@ from crl.validation import Floats
 _LEVEL = 0.94  # Of the calibration. New recordings are covered a little more often than its short contexts.
 _ANCHORS, _MOST_SOURCES, _ROUNDS = 128, 4000, 3
 _WIDEST = 100.0  # A drawn future is held within that many standard deviations of the fitted data.
-_NOVELTY_NOISE = (
-    0.5  # Typical steps, for each standard deviation by which a state lies beyond the fitted ones.
-)
+# Typical steps, for each standard deviation by which a state lies beyond the fitted ones.
+_NOVELTY_NOISE = 0.5
 _LEAST_FACTOR, _MOST_FACTOR = 0.01, 30.0
 
 
 class Spread(NamedTuple):
     anchors: Floats  # [anchor, feature]: the centres of clusters of the fitted states and inputs.
     reach: float  # Nearly all of those lie this near to an anchor.
-    factors: (
-        Floats  # [step, variable]: what held-out recordings ask of the draws' spread. The last row holds on.
-    )
+    # [step, variable]: what held-out recordings ask of the draws' spread. The last row holds on.
+    factors: Floats
     std: Floats  # [parameter]: the usual spread of a recording's parameters.
 
     @classmethod

@@ -21,11 +21,8 @@ _FILE, _SHA256 = (
     "seglearn/data/watch_dataset.npy",
     "eb122f23cdf06ef6bd6c6c5312958ec5cf9d038e2e6d457b8081662c75a42537",
 )
-_EXERCISES, _CHANNELS, _TRAINED = (
-    7,
-    6,
-    5,
-)  # The first five people are for training, and the others for the test.
+# The first five people are for training, and the others for the test.
+_EXERCISES, _CHANNELS, _TRAINED = 7, 6, 5
 
 Person = tuple[Floats, NDArray[np.intp]]  # One recording, and the exercise of each frame.
 

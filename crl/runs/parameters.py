@@ -144,9 +144,8 @@ def _table(
         np.hstack([values, spreads]).round(6), columns=[*names, *(f"{n}_std" for n in names)]
     )
     table = table.assign(recording=data.groups, misfit=misfit.round(3), outside=outside)
-    table = (
-        table.groupby("recording", sort=False).max().reset_index()
-    )  # The pieces of one share their values.
+    # The pieces of one share their values.
+    table = table.groupby("recording", sort=False).max().reset_index()
     known = data.labels.rename(columns=lambda name: f"{name} (given)" if name in table else name)
     return table.join(known, "recording"), names, list(known)
 

@@ -48,9 +48,8 @@ def check_trajectories(
     if isinstance(values, pd.DataFrame | str | bytes | dict) or not np.iterable(values):
         raise TypeError(f"{name} must be an array {layout} or a list of trajectories, got {type(values)}.")
     plain = type(values) is np.ndarray and values.ndim > 1 and values.dtype.kind == "f"
-    if (
-        plain and (np.abs(whole := np.array(values, np.float64)) < _LARGEST).all()
-    ):  # Many short ones are slow.
+    # Many short ones are slow.
+    if plain and (np.abs(whole := np.array(values, np.float64)) < _LARGEST).all():
         arrays = list(whole)
     else:
         arrays = [as_floats(trajectory, f"{name}[{n}]", missing) for n, trajectory in enumerate(values)]

@@ -13,10 +13,8 @@ def scramble(counter: list[Tensor], seed: Tensor) -> list[Tensor]:
     """Maps four 32-bit words, held in int64, to four random ones."""
     key0, key1 = seed & _LOW, (seed >> 32) & _LOW
     for _ in range(ROUNDS):
-        product0, product2 = (
-            counter[0] * 0xD2511F53,
-            counter[2] * 0xCD9E8D57,
-        )  # They wrap, keeping all 64 bits.
+        # They wrap, keeping all 64 bits.
+        product0, product2 = counter[0] * 0xD2511F53, counter[2] * 0xCD9E8D57
         counter = [
             ((product2 >> 32) ^ counter[1] ^ key0) & _LOW,
             product2 & _LOW,

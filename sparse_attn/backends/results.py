@@ -17,9 +17,8 @@ class Saved(NamedTuple):
     softmax: Tensor  # [B, H, Nq, 2]: each row's shift and 1 / denominator
     pair_count: Tensor | None  # [B]: allowed pairs, at least 1
     edges: Tensor | None  # int32 [B, H, Nq, words]. The bits past the last key mean nothing.
-    overflowed: (
-        Tensor | None
-    )  # bool []: whether the CPU ran forward in float64, so that `softmax` is of no use
+    # bool []: whether the CPU ran forward in float64, so that `softmax` is of no use
+    overflowed: Tensor | None
 
 
 class ForwardResult(NamedTuple):

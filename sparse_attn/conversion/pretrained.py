@@ -139,9 +139,8 @@ def _choosing(choose: Callable[..., Any]) -> Callable[..., Any]:
                     f'attn_implementation="{_NAME}" needs a model that was saved with its gates. Leave it '
                     "out, and call sparse_attn.convert(model)"
                 )
-            requested_attention = self.config._attn_implementation = (
-                None  # This reaches the configs of its parts.
-            )
+            # This reaches the configs of its parts.
+            requested_attention = self.config._attn_implementation = None
         return choose(self, requested_attention, *args, **kwargs)
 
     return get_correct_attn_implementation

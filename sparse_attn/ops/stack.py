@@ -23,9 +23,8 @@ MOST_TOKENS = 32
 PARAMETERS_PER_BLOCK = 13
 _GRADIENTS = [f"{name}_grad" for name in ("out", "paths_out", "penalty", "tokens", "context", "parameters")]
 
-Results = tuple[
-    Tensor, Tensor, Tensor
-]  # Tokens [B, N, E], paths [B, N, R], and the blocks' mean penalty [B].
+# Tokens [B, N, E], paths [B, N, R], and the blocks' mean penalty [B].
+Results = tuple[Tensor, Tensor, Tensor]
 
 
 class Settings(NamedTuple):

@@ -51,9 +51,8 @@ def test_a_run_of_each_version_still_gives_its_table(version, kind, tmp_path):
     result = CliRunner().invoke(app, ["apply", str(run), str(SAMPLES / f"{kind}.csv"), "-o", str(tmp_path)])
     assert result.exit_code == 0, result.output
     found, expected = (pd.read_csv(folder / f"{kind}.csv") for folder in (tmp_path, run))
-    if (
-        kind == "mixing" and version < 3
-    ):  # Its weights are estimated anew, and stay within the bands that it had.
+    # Its weights are estimated anew, and stay within the bands that it had.
+    if kind == "mixing" and version < 3:
         assert (abs(found["a"] - expected["a"]) < 1.96 * expected["a_std"]).all()
         expected = expected[["recording", "frame", "time", "outside"]]
     pd.testing.assert_frame_equal(found[expected.columns], expected, atol=1e-3)

@@ -27,10 +27,8 @@ from crl.training import Figures, Trainer, constant
 _STEPS, _STEPS_FOR_MANY, _MANY = 300, 600, 64  # Recordings.
 _RATE = 0.02
 _BATCH, _CURVES_IN_A_BATCH = 16, 64  # Recordings, and their variables.
-_PHASES, _SAMPLED = (
-    (0.4, 0.3, 0.3),
-    0.5,
-)  # Shares of the steps. The gates are sampled in that share of the last.
+# Shares of the steps. The gates are sampled in that share of the last.
+_PHASES, _SAMPLED = (0.4, 0.3, 0.3), 0.5
 _EDGE_PRICE = 0.01  # In nats for each value of the edge's token.
 _SHRINKAGE = 0.1  # Likewise, for a unit of the weights on an edge. It empties the edges that are idle.
 _DOUBTFUL = 0.15  # Likewise. An edge that is worth more stays, with the logit below.

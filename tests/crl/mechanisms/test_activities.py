@@ -63,11 +63,12 @@ def bouts(centres, kinds, leads, seed=0):
 @pytest.mark.parametrize(
     ("centres", "leads", "expected"),
     [
+        # The second is another kind, and only faintly like 0.
         (
             [0, 2],
             [[0, -15, -40], [0, -4, -40]],
             [0, 1],
-        ),  # The second is another kind, and only faintly like 0.
+        ),
         ([0, 0], [[0, -15, -40], [0, -4, -40]], [0, 0]),  # They are alike.
         ([0, 2], [[0, -5, -40], [0, -4, -40]], [0, 0]),  # The regimes are no farther apart than this.
         ([0, 2], [[0, -60, -40], [0, -20, -40]], [0, 0]),  # Both are clearly 0.
