@@ -26,7 +26,7 @@ class Equation(NamedTuple):
     ----------
     variable : str
     terms : dict from products, such as ``"x * parameter_0"``, to their coefficients
-        The constant is ``"1"``.
+        The constant is ``"1"``, and ``"u[t-2]"`` is an input of two frames before.
     explained : float
         The share of the rate's variance that the formula explains, in recordings that it was not fitted to.
     """
@@ -59,7 +59,9 @@ def find_equations(
     )
     rows = np.random.default_rng(0).permutation(len(samples.rates))[:_MOST_SAMPLES]
     owner, features, orders = samples.owner[rows], len(variables) // len(parents), samples.states.shape[2]
-    known = np.hstack([samples.states[rows].reshape(len(rows), -1), samples.inputs[rows]])
+    known = np.hstack([part[rows].reshape(len(rows), -1) for part in (samples.states, samples.inputs)])
+    delays = samples.inputs.shape[2]
+    drives = [name + f"[t-{delay}]" * (delay > 0) for name in drives for delay in range(delays)]
     names = np.array([name + "'" * order for name in variables for order in range(orders)] + drives, object)
     held = np.isin(owner, np.unique(owner)[::_HELD_OUT])
     equations = []
@@ -67,7 +69,7 @@ def find_equations(
         by_token, by_param, by_input = np.split(
             parents[n // features], len(parents) + np.array([0, params.shape[1]])
         )
-        own = np.append(by_token.repeat(features * orders), by_input)
+        own = np.append(by_token.repeat(features * orders), by_input.repeat(delays))
         columns, labels = known[:, own], list(names[own])
         if samples.times is not None:
             columns, labels = np.column_stack([columns, samples.times[rows]]), [*labels, "time"]

@@ -32,7 +32,7 @@ class Rates(NamedTuple):
 
     rates: Floats  # [sample, variable]
     states: Floats  # [sample, variable, order]: each value, and those of its own rates that the model reads.
-    inputs: Floats  # [sample, input]
+    inputs: Floats  # [sample, input, delay]
     times: Floats | None  # If the model reads them.
     owner: np.ndarray  # The trajectory.
 

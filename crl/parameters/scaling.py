@@ -82,6 +82,11 @@ class Scaling:
         unit *= np.any(change, 0)  # A variable that never changes stays exactly as it is in a rollout.
         return cls(lag, standard, Standard.of(as_differences(drives)), inertia * spread[:, None], unit)
 
+    @property
+    def state_lag(self) -> int:
+        """The last frames whose state is read."""
+        return int(np.isfinite(self.states.spread[0, 0]).sum())
+
     def to_tree(self) -> Tree:
         return {
             "lag": self.lag,

@@ -164,10 +164,11 @@ class StepModel:
     def rates(self, data: Measurements) -> Rates:
         whole, owner = self._pieces(data)
         past, drives, change = cut_windows(*as_tokens(whole, self.sizes), self.scaling.lag)
-        states = as_differences(past).reshape(len(past), -1, self.scaling.lag)
+        read = self.scaling.state_lag
+        states = as_differences(past).reshape(len(past), -1, self.scaling.lag)[..., :read]
         owner = np.repeat(owner, [len(x) - self.scaling.lag for x in whole.values])
-        rates = change.reshape(len(past), -1) / self.step
-        return Rates(rates, states / self.step ** np.arange(self.scaling.lag), drives[..., -1], None, owner)
+        rates, inputs = change.reshape(len(past), -1) / self.step, drives[..., read - 1 :][..., ::-1]
+        return Rates(rates, states / self.step ** np.arange(read), inputs, None, owner)
 
     def fill(self, data: Measurements, width: float) -> Band:
         """Measured values are taken as exact, and gaps get the likeliest ones. Only a future gets limits."""

@@ -153,7 +153,7 @@ class CurveModel:
         ):
             if len(own) > 2:
                 since = self.units.elapsed(t)[own] * self.units.span + (self.units.origin or 0)
-                held = self.units.held(u)[own]
+                held = self.units.held(u)[own, :, None]
                 parts.append(
                     (np.gradient(x[own], t[own], axis=0), x[own, :, None], held, since, np.full(len(own), n))
                 )

@@ -51,3 +51,6 @@ def test_a_fit_reads_the_late_input_and_only_the_newest_state(tmp_path):
     model.dynamics()(history, torch.tensor(model.transform(X, U)), pushes).sum().backward()
     assert history.grad.any((0, 2)).tolist() == [False] * 4 + [True]
     assert pushes.grad[:, 0].mean().item() == pytest.approx(0.11 * truth[:, 1].mean(), rel=0.2)
+    terms = model.equations(X, U)[1].terms
+    assert any(term.endswith("[t-4]") for term in terms)
+    assert not any("'" in term for term in terms)
