@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 from numbers import Real
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,11 +14,10 @@ import torch
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from crl.estimator import Estimator
 from crl.parameters import arguments, fitting, lattice, search
-from crl.parameters.architecture import DECODERS, ENCODERS, Architecture
 from crl.parameters.arguments import Schema
 from crl.parameters.calibration import Calibration, calibrate
+from crl.parameters.configuration import MODELS, Configurable
 from crl.parameters.curves.model import CurveModel
 from crl.parameters.curves.training import count_steps
 from crl.parameters.diagnosis import Diagnosis
@@ -27,7 +26,6 @@ from crl.parameters.encoder import Encoder
 from crl.parameters.equations import Equation, find_equations
 from crl.parameters.fitted import Reading
 from crl.parameters.measurements import Measurements, root_mean_square
-from crl.parameters.outcome import Settings
 from crl.parameters.rollout import check_start
 from crl.parameters.rules import as_rules
 from crl.parameters.steps import StepModel, as_tokens
@@ -36,12 +34,10 @@ from crl.parameters.transitions import Sizes
 from crl.parameters.trust import Fold, Norms, width_for
 from crl.storage.encoding import Tree
 from crl.storage.migrations import norms_of_version_1
-from crl.validation import Floats, as_floats, check_choice, check_integer
-from crl.validation.edges import Edges
+from crl.validation import Floats, as_floats, check_integer
 
 _LEAST_RECORDINGS = 4
 _REFINING_SHARE = 0.2  # Of `max_steps`, for each network in `partial_fit`.
-_MODELS: dict[str, type[StepModel | CurveModel]] = {"one_step": StepModel, "rollout": CurveModel}
 _ROUTED = {"inputs": True, "times": True}
 
 
@@ -54,7 +50,7 @@ class Forecast(NamedTuple):
     upper: Floats
 
 
-class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class ParameterVAE(TransformerMixin, Configurable, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Finds the hidden constants that differ between trajectories of one system, and where each one acts.
 
     It needs no equations and no true values. docs/parameters.md is its guide.
@@ -113,59 +109,9 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
     """
 
     _KIND = "ParameterVAE"
-    _ADDED_SETTINGS: ClassVar[Tree] = {
-        "encoder": "auto",
-        "normalize": "all",
-        "forbid": (),
-        "require": (),
-        "kind": "auto",
-        "log_scale": False,
-        "find_resets": True,
-    }
     __metadata_request__fit: ClassVar[Tree] = _ROUTED
     __metadata_request__transform: ClassVar[Tree] = _ROUTED
     __metadata_request__score: ClassVar[Tree] = _ROUTED
-
-    def __init__(
-        self,
-        n_params: int | Literal["auto"] = 3,
-        decoder: str = "spartan",
-        lag: int | Literal["auto"] = "auto",
-        seed: int = 0,
-        *,
-        kind: str = "auto",
-        log_scale: bool | Sequence[str | int] = False,
-        find_resets: bool = True,
-        recipe: str = "default",
-        encoder: str = "auto",
-        normalize: str = "all",
-        forbid: Edges = (),
-        require: Edges = (),
-        n_restarts: int = 2,
-        max_steps: int = 3000,
-        kl_weight: float = 1e-6,
-        logit_weight: float = 1e-6,
-        verbose: bool = False,
-        device: str = "cpu",
-    ) -> None:
-        self.n_params = n_params
-        self.decoder = decoder
-        self.lag = lag
-        self.seed = seed
-        self.kind = kind
-        self.log_scale = log_scale
-        self.find_resets = find_resets
-        self.recipe = recipe
-        self.encoder = encoder
-        self.normalize = normalize
-        self.forbid = forbid
-        self.require = require
-        self.n_restarts = n_restarts
-        self.max_steps = max_steps
-        self.kl_weight = kl_weight
-        self.logit_weight = logit_weight
-        self.verbose = verbose
-        self.device = device
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of format 1 holds the parts of a one-step model."""
@@ -492,25 +438,6 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         check_is_fitted(self)
         return self._diagnosis
 
-    def _settings_to_tree(self) -> Tree:
-        return {
-            "decoder": self.decoder,
-            "kl_weight": self.kl_weight,
-            "lag": self.lag,
-            "logit_weight": self.logit_weight,
-            "max_steps": self.max_steps,
-            "n_params": self.n_params,
-            "n_restarts": self.n_restarts,
-            "recipe": self.recipe,
-            "seed": self.seed,
-            "encoder": self.encoder,
-            "normalize": self.normalize,
-            **self._edges_to_tree(),
-            "kind": self.kind,
-            "log_scale": self._log_scale_to_tree(),
-            "find_resets": bool(self.find_resets),
-        }
-
     def _fit_to_tree(self) -> Tree:
         return {
             "schema": self._schema.to_tree(),
@@ -521,7 +448,7 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
 
     def _fit_from_tree(self, tree: Tree) -> None:
         diagnosis = Diagnosis.from_tree(tree["diagnosis"])
-        model = _MODELS[diagnosis.kind].from_tree(tree["model"])
+        model = MODELS[diagnosis.kind].from_tree(tree["model"])
         self._adopt(Schema.from_tree(tree["schema"]), model, diagnosis, Norms(**tree["norms"]))
 
     def _adopt(
@@ -530,14 +457,6 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         self._schema, self._model, self._diagnosis, self._norms = schema, model, diagnosis, norms
         self.kind_, self.n_params_ = diagnosis.kind, model.sizes.params
         self.lag_, self.used_ = model.sizes.lag, ~diagnosis.identifiability.unused
-
-    @property
-    def _needs_steps(self) -> bool:
-        return self.kind == "one_step" or self.recipe != "default" or self.decoder != "spartan"
-
-    @property
-    def _needs_rollouts(self) -> bool:
-        return self.kind == "rollout" or self._log_scale_to_tree() not in (False, [])
 
     def _fit(
         self,
@@ -598,41 +517,6 @@ class ParameterVAE(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # 
         self._adopt(schema, solution.model, solution.diagnosis, norms)
         self._finish_fit(solution.history, solution.diagnosis.stop_reason)
         return solution.folds
-
-    def _log_scale_to_tree(self) -> bool | list[str | int]:
-        if isinstance(self.log_scale, bool):
-            return self.log_scale
-        if not np.iterable(self.log_scale):
-            raise TypeError(f"log_scale must be True, False or a list of variables, got {self.log_scale!r}.")
-        names = [self.log_scale] if isinstance(self.log_scale, str) else self.log_scale
-        return [str(name) if isinstance(name, str) else int(name) for name in names]
-
-    def _check_settings(self) -> tuple[Settings, Architecture]:
-        check_choice("decoder", self.decoder, DECODERS)
-        check_choice("encoder", self.encoder, ["auto", *ENCODERS])
-        check_choice("normalize", self.normalize, ["all", "kept"])
-        check_choice("recipe", self.recipe, fitting.RECIPES)
-        check_choice("kind", self.kind, ["auto", *_MODELS])
-        if self._needs_steps and self._needs_rollouts:
-            raise ValueError(
-                'log_scale and kind="rollout" need the rollout model, which has only the default decoder '
-                "and recipe. Leave out the settings of the other model."
-            )
-        if self.n_params != "auto":
-            check_integer('n_params, unless it is "auto",', self.n_params, minimum=1)
-        self._check_shared_settings()
-        if self.lag != "auto":
-            check_integer('lag, unless it is "auto",', self.lag, minimum=1)
-        for name in ("kl_weight", "logit_weight"):
-            if not isinstance(weight := getattr(self, name), Real) or not 0 <= float(weight) < math.inf:
-                raise ValueError(f"{name} must be a finite number, 0 or more, got {weight!r}.")
-        architecture = Architecture.from_settings(self.recipe, self.encoder, self.decoder, self.normalize)
-        if any(self._edges_to_tree().values()) and not architecture.takes_rules:
-            raise ValueError(
-                'forbid and require need a decoder whose edges are direct: "vcd", or "spartan" in the '
-                f"default recipe. These settings have decoder={self.decoder!r} and recipe={self.recipe!r}."
-            )
-        return Settings(self.max_steps, float(self.kl_weight), float(self.logit_weight)), architecture
 
     def _step_model(self, method: str, linear: bool = False) -> StepModel:
         """`linear` asks for the encoder that is a least-squares fit."""
