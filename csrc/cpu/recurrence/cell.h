@@ -52,7 +52,7 @@ class StageMemory {
   std::vector<Rows> values;
 };
 
-constexpr Index kCellRows = 24;  // Few enough for a stage's rows to stay in the first cache.
+constexpr Index kCellRows = 48;  // Few enough for a stage's rows to stay in the first cache.
 
 // After `begin`, the tokens take turns at `predict`. What it leaves behind serves the way back.
 class CellPass {
@@ -141,10 +141,10 @@ class CellPass {
       for (Index i = 0; i < count; ++i) {
         Vec products = {};
         for (Index n = 0; n < vectors; ++n) products = fma(queries(i, n), keys(i, n), products);
-        const bool edge = sum_in_every_lane(products)[0] > threshold;
-        edges(source, i) = edge;
-        for (Index n = source * width; n < (source + 1) * width; ++n) gated(i, n) = edge ? sources(i, n) : 0;
+        edges(source, i) = sum_in_every_lane(products)[0] > threshold;
       }
+      for (Index n = source * width; n < (source + 1) * width; ++n)
+        for (Index i = 0; i < count; ++i) gated(i, n) = edges(source, i) * sources(i, n);
     }
     multiply(hidden, entries(gated_), weights_.values, count, ceil_div(c.width(), kLanes), c.sources() * width, true);
   }
