@@ -99,7 +99,8 @@ class Signatures(NamedTuple):
 
         The dynamics have no offset, so two starts use them alone, one of them faintly. The third uses
         everything, as if there were no offset, and so keeps a posture that differs only in where it lies. The
-        most likely outcome is kept. Evidence that is `tempered` no longer compares different signatures.
+        most likely outcome is kept. Evidence that is `tempered` counts less far from every regime, and pays
+        for the `claims`, so it no longer compares different signatures.
         """
         features = self.describer(rows)
         steps, known, log_volumes = self.dynamics.distances(features.dynamics)
